@@ -1,0 +1,80 @@
+"""Contrastive decoding for open-weight language models."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from counterpoint.completion import Completion, Piece, TokenLogprobs, TraceStep, Usage
+    from counterpoint.errors import (
+        CounterpointError,
+        CounterpointWarning,
+        GenerationError,
+        InputError,
+        PromptTooLongError,
+    )
+    from counterpoint.extraction.extract import extract
+    from counterpoint.llm import LLM
+    from counterpoint.methods import (
+        ARR,
+        CAD,
+        CD,
+        COIECD,
+        LGCD,
+        AdaCAD,
+        ConfCD,
+        ContrastiveSearch,
+        DoLa,
+        Method,
+        Plain,
+        Proxy,
+        parse_method,
+    )
+    from counterpoint.prompts.templates import Template
+    from counterpoint.request import Request
+    from counterpoint.stream import Stream
+
+# Imported on first use, so that `counterpoint --help` does not wait for torch.
+_HOMES = ("errors", "completion", "request", "prompts.templates", "methods", "extraction.extract", "llm")
+
+__all__ = [
+    "ARR",
+    "CAD",
+    "CD",
+    "COIECD",
+    "LGCD",
+    "LLM",
+    "AdaCAD",
+    "Completion",
+    "ConfCD",
+    "ContrastiveSearch",
+    "CounterpointError",
+    "CounterpointWarning",
+    "DoLa",
+    "GenerationError",
+    "InputError",
+    "Method",
+    "Piece",
+    "Plain",
+    "PromptTooLongError",
+    "Proxy",
+    "Request",
+    "Stream",
+    "Template",
+    "TokenLogprobs",
+    "TraceStep",
+    "Usage",
+    "extract",
+    "parse_method",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in __all__:
+            for home in _HOMES:
+                if value := getattr(importlib.import_module(f"{__name__}.{home}"), name, None):
+                    return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

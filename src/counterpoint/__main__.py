@@ -1,0 +1,3 @@
+from counterpoint.cli.app import main
+
+main()

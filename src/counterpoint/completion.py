@@ -1,0 +1,91 @@
+"""What a user gets back."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int = 0
+    """The main branch's prompt."""
+    completion_tokens: int = 0
+    total_tokens: int = 0
+    truncated_tokens: int = 0
+    """What `truncate` cut from the context."""
+
+
+@dataclass(frozen=True)
+class TraceStep:
+    """How the method acted at one token."""
+
+    token_id: int
+    text: str
+    weight: float | None
+    """The weight of the contrast, for a method that has one."""
+    gate: bool | None
+    """Whether the gate was open, for a method that has one."""
+    divergence: float | None
+    """The Jensen-Shannon divergence between the contrasted branches, in nats."""
+    effect: float
+    """The share of probability that the method moved to other tokens, from 0 to 1."""
+    plain_token_id: int
+    """What plain decoding would have chosen here, with the same options and seed."""
+    plain_text: str
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A token's log-probability, before penalties and temperature."""
+
+    token_id: int
+    text: str
+    model: float
+    """Under the main branch alone."""
+    contrasted: float
+    """Under the method's scores, normalised over the tokens that it keeps."""
+
+
+@dataclass(frozen=True)
+class TokenLogprobs(Logprob):
+    top: tuple[Logprob, ...] = ()
+    """The method's best tokens at this position, best first."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    token_ids: list[int]
+    """Generated tokens only, a final EOS included."""
+    finish_reason: FinishReason
+    method: str
+    """The spec that ran."""
+    usage: Usage
+    reasoning: str | None = None
+    trace: list[TraceStep] | None = None
+    logprobs: list[TokenLogprobs] | None = None
+    gate_rate: float | None = None
+    """The share of tokens at which the gate was open, for a method that has one."""
+    error: str | None = None
+    """Why this request of a batch failed."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+class Piece(str):
+    """The next part of a streamed answer: a string that also carries what came with it."""
+
+    reasoning: str = ""
+    token_ids: tuple[int, ...] = ()
+    trace: tuple[TraceStep, ...] = ()
+    logprobs: tuple[TokenLogprobs, ...] = ()
+    completion: Completion | None = None
+    """The whole result, on the last piece."""
+
+    @property
+    def text(self) -> str:
+        return str(self)

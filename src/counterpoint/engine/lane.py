@@ -1,0 +1,106 @@
+"""A branch at work: its tokens, how many of them are cached, and what is wanted of the model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from counterpoint.models.runner import Cache, Feed, Output, Runner, Variant
+
+
+@dataclass(eq=False)
+class Lane:
+    runner: Runner
+    tokens: list[int]
+    variant: Variant = None
+    exits: tuple[int, ...] = ()
+    source: Sequence[int] = ()
+    """The encoder's input, for a model that has one."""
+    origin: Lane | None = None
+    """A lane whose tokens begin this one's. A lost cache is rebuilt as a fork of that lane's."""
+    lender: Lane | None = None
+    """A lane with the same tokens, whose cache this one reads in place of having its own."""
+    cache: Cache | None = field(default=None, init=False)
+    _logits: int = field(default=0, init=False)
+    _hidden: int = field(default=0, init=False)
+    _outputs: list[Output] = field(default_factory=list, init=False)
+
+    def ask(self, logits: int = 1, hidden: int = 0) -> Lane:
+        """Asks for the logits and last hidden states of that many of the last positions."""
+        self._logits, self._hidden = logits, hidden
+        self._rewind()
+        return self
+
+    def take(self) -> Output:
+        """What was asked for, once the lane has caught up."""
+        parts, self._outputs = self._outputs, []
+        self._logits = self._hidden = 0
+        return Output.joined(parts)
+
+    def extended(self, tokens: Sequence[int], *, origin: Lane | None, lender: Lane | None = None) -> Lane:
+        """A new lane with further tokens, which shares this one's cache."""
+        lane = replace(self, tokens=[*self.tokens, *tokens], origin=origin, lender=lender)
+        if self.cache is not None:
+            lane.cache = self.cache.fork()
+        return lane
+
+    def release(self) -> None:
+        """Frees the cache. The lane keeps its tokens and what was asked, so it can be computed again."""
+        if self.cache is not None:
+            self.cache.release()
+        self.cache = None
+        self._outputs = []
+
+    @property
+    def uncached(self) -> int:
+        if self.lender:
+            return 0 if self._outputs else self._logits
+        return len(self.tokens) - (self.cache.length if self.cache else 0)
+
+    def reserve(self) -> bool:
+        """Makes room for all its tokens. Its origin, if it needs one, must have caught up."""
+        if self.lender:
+            return True
+        if self.cache is None:
+            shared = self.origin.cache if self.origin else None
+            self.cache = shared.fork() if shared else self.runner.new_cache(self.source)
+            self._rewind()
+        return self.cache.reserve(len(self.tokens))
+
+    def next_feed(self, allowance: int) -> Feed:
+        total = len(self.tokens)
+        if self.lender:
+            assert self.lender.cache is not None
+            start = total - self._logits
+            return Feed(
+                self.lender.cache,
+                self.tokens[start:],
+                self._logits,
+                variant=self.variant,
+                borrowed_from=start,
+            )
+        assert self.cache is not None
+        start = self.cache.length
+        end = start + self.runner.chunk(start, total, allowance)
+        logits, hidden = (max(0, end - max(start, total - wanted)) for wanted in (self._logits, self._hidden))
+        exits = self.exits if logits else ()
+        return Feed(self.cache, self.tokens[start:end], logits, hidden, exits, self.variant)
+
+    def receive(self, output: Output) -> None:
+        if len(output.logits) or output.hidden is not None:
+            self._outputs.append(output)
+
+    def _rewind(self) -> None:
+        if self.cache is not None:
+            self.cache.truncate(len(self.tokens) - max(self._logits, self._hidden))
+
+
+def extend_all(lanes: Sequence[Lane], tokens: Sequence[int], origins: Sequence[Lane]) -> list[Lane]:
+    """Forks every branch of one text. The main branch comes first, and is the only one that lends."""
+    forks: list[Lane] = []
+    for lane, origin in zip(lanes, origins, strict=True):
+        if lane.lender:
+            forks.append(lane.extended(tokens, origin=None, lender=forks[0]))
+        else:
+            forks.append(lane.extended(tokens, origin=origin))
+    return forks

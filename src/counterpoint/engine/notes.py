@@ -1,0 +1,45 @@
+"""What is noted about a token on request: its trace and its log-probabilities."""
+
+import math
+
+from torch import Tensor
+
+from counterpoint.completion import Logprob, TokenLogprobs, TraceStep
+from counterpoint.engine.text import TokenTexts
+from counterpoint.methods.apply import Verdict
+from counterpoint.methods.maths import jsd
+
+
+def plain_scores(verdict: Verdict, row: int) -> Tensor:
+    return verdict.step.logprobs[0][row].masked_fill(~verdict.step.allowed[row], -math.inf)
+
+
+def gate_at(verdict: Verdict, row: int) -> bool | None:
+    return None if verdict.ruling.gate is None else bool(verdict.ruling.gate[row])
+
+
+def trace_step(verdict: Verdict, row: int, token: int, plain_token: int, texts: TokenTexts) -> TraceStep:
+    main, *others = verdict.step.logprobs
+    rival = verdict.ruling.rival if verdict.ruling.rival is not None else next(iter(others), None)
+    weight = verdict.ruling.weight
+    moved = verdict.scores[row].softmax(-1) - plain_scores(verdict, row).softmax(-1)
+    return TraceStep(
+        token_id=token,
+        text=texts.name(token),
+        weight=float(weight[row]) if isinstance(weight, Tensor) else weight,
+        gate=gate_at(verdict, row),
+        divergence=None if rival is None else float(jsd(main[row], rival[row])),
+        effect=min(float(moved.abs().sum()) / 2, 1.0),
+        plain_token_id=plain_token,
+        plain_text=texts.name(plain_token),
+    )
+
+
+def token_logprobs(verdict: Verdict, row: int, token: int, top: int, texts: TokenTexts) -> TokenLogprobs:
+    own, contrasted = verdict.step.logprobs[0][row], verdict.scores[row].log_softmax(-1)
+
+    def entry(index: int) -> Logprob:
+        return Logprob(index, texts.name(index), float(own[index]), float(contrasted[index]))
+
+    best = contrasted.topk(min(top, int(verdict.candidates[row].sum()))).indices.tolist()
+    return TokenLogprobs(**vars(entry(token)), top=tuple(map(entry, best)))

@@ -1,0 +1,1 @@
+"""From the difference between two checkpoints to the adapter that LGCD needs."""

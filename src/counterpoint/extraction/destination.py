@@ -1,0 +1,59 @@
+"""Makes a folder appear whole or not at all."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from counterpoint.errors import InputError
+from counterpoint.models.adapter_folder import CONFIG, RECORD, WEIGHTS
+
+
+def check_destination(folder: Path, overwrite: bool) -> None:
+    """Refuses now what would otherwise fail after the work."""
+    with _writing(folder):
+        if folder.exists():
+            contents = {entry.name for entry in folder.iterdir()} if folder.is_dir() else {folder.name}
+            if contents and not (RECORD in contents and contents <= {RECORD, CONFIG, WEIGHTS}):
+                raise InputError(
+                    f"{folder} exists and is not just an extracted adapter. Choose a new folder."
+                )
+            if contents and not overwrite:
+                raise InputError(
+                    f"{folder} already holds an adapter. Choose a new folder, or pass --overwrite."
+                )
+        if folder == Path.cwd():
+            raise InputError(
+                "The output replaces its folder, so it cannot be the current one. Name a new one."
+            )
+        existing = next(parent for parent in folder.parents if parent.exists())
+        tempfile.TemporaryFile(dir=existing).close()
+
+
+@contextmanager
+def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
+    """Yields a folder to fill, which is then renamed to `folder`."""
+    with _writing(folder):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        workspace = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
+        new, old = workspace / "new", workspace / "old"
+        try:
+            new.mkdir()
+            yield new
+            check_destination(folder, overwrite)
+            if folder.exists():
+                folder.rename(old)
+            new.rename(folder)
+        finally:
+            if old.exists() and not folder.exists():
+                old.rename(folder)
+            shutil.rmtree(workspace)
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write {folder}: {error.strerror}. Choose another folder.") from error

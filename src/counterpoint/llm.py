@@ -1,0 +1,260 @@
+"""The front door."""
+
+from __future__ import annotations
+
+import os
+import typing
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Unpack, overload
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from counterpoint.completion import Completion, Usage
+from counterpoint.engine.decoding import Decoding
+from counterpoint.engine.engine import Engine
+from counterpoint.engine.job import Job
+from counterpoint.errors import CounterpointError, CounterpointWarning, InputError
+from counterpoint.library import Library
+from counterpoint.methods import Method, parse_method
+from counterpoint.models.budget import read_size
+from counterpoint.models.loading import LoadSettings
+from counterpoint.models.selection import RunnerName
+from counterpoint.options import Options, read_options
+from counterpoint.planning import Planner
+from counterpoint.prompts.templates import Template
+from counterpoint.request import Message, Request
+from counterpoint.stream import Stream
+
+
+class Arguments(Options, total=False):
+    """A `Request`'s fields, as keywords. Each applies to every request that does not set it."""
+
+    question: str | None
+    context: str | Sequence[str] | None
+    template: str | Template | None
+    topic: str | None
+    messages: Sequence[Message] | None
+    prompt: str | None
+    contrast_prompt: str | None
+    chat: bool | None
+    method: str | Method | None
+
+
+@dataclass(frozen=True)
+class RunnerChoice:
+    name: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.reason})"
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The engine's present load, and its work since it was made."""
+
+    running: int
+    waiting: int
+    kv_bytes: int
+    kv_limit: int
+    preemptions: int
+    passes: int
+    tokens_fed: int
+
+
+class LLM:
+    """A model, and the one engine that serves every request to it. Threads may share it."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | torch.nn.Module,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        *,
+        revision: str | None = None,
+        dtype: str | torch.dtype | None = None,
+        device: str | torch.device | None = None,
+        device_map: str | dict[str, Any] | None = None,
+        max_model_len: int | None = None,
+        kv_memory: int | str | None = None,
+        trust_remote_code: bool = False,
+        runner: RunnerName = "auto",
+        max_batch: int = 64,
+        max_step_tokens: int = 1024,
+    ) -> None:
+        """`model` is a hub id, a folder, or a loaded model with its `tokenizer`.
+
+        `max_batch` requests run at once, and one step feeds about `max_step_tokens` tokens.
+        """
+        if runner not in typing.get_args(RunnerName):
+            raise InputError(f"Unknown runner {runner!r}. Use auto, packed or stock.")
+        sizes = {"max_batch": max_batch, "max_step_tokens": max_step_tokens, "max_model_len": max_model_len}
+        for name, size in sizes.items():
+            if size is not None and not (isinstance(size, int) and size > 0):
+                raise InputError(f"{name} cannot be {size!r}. Give a positive whole number.")
+        self._library = Library(
+            model,
+            tokenizer,
+            LoadSettings(revision, dtype, device, device_map, trust_remote_code),
+            runner=runner,
+            max_model_len=max_model_len,
+            kv_memory=None if kv_memory is None else read_size(kv_memory),
+        )
+        self._planner = Planner(self._library)
+        self._engine = Engine(max_batch, max_step_tokens)
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self._library.main.tokenizer
+
+    @property
+    def runner(self) -> RunnerChoice:
+        """Which runner the model is on, and why."""
+        return self.runners[self._library.main.name]
+
+    @property
+    def runners(self) -> dict[str, RunnerChoice]:
+        """The same for every model loaded so far, amateurs included."""
+        models = self._library.models
+        return {model.name: RunnerChoice(model.runner.name, model.runner.reason) for model in models}
+
+    @property
+    def stats(self) -> Stats:
+        scheduler, budget = self._engine.scheduler, self._library.budget
+        runners = [model.runner for model in self._library.models]
+        return Stats(
+            running=len(scheduler.running),
+            waiting=sum(not job.cancelled for job in list(scheduler.waiting)),
+            kv_bytes=budget.used,
+            kv_limit=int(budget.limit),
+            preemptions=scheduler.preemptions,
+            passes=sum(runner.passes for runner in runners),
+            tokens_fed=sum(runner.tokens_fed for runner in runners),
+        )
+
+    @overload
+    def generate(  # type: ignore[overload-overlap]
+        self, request: str | Request | None = None, /, **arguments: Unpack[Arguments]
+    ) -> Completion: ...
+
+    @overload
+    def generate(
+        self, request: Iterable[str | Request], /, **arguments: Unpack[Arguments]
+    ) -> list[Completion]: ...
+
+    def generate(
+        self,
+        request: str | Request | Iterable[str | Request] | None = None,
+        /,
+        **arguments: Unpack[Arguments],
+    ) -> Completion | list[Completion]:
+        """Answers a question or a `Request`, or a list of them in order.
+
+        One request raises if it fails. In a list, one that fails has `finish_reason == "error"` and an
+        `error`, and the rest go on.
+        """
+        _check_arguments(arguments)
+        if isinstance(request, str | Mapping) or not isinstance(request, Iterable):
+            job = self._planner.decoding(_as_request(request, arguments), streamed=False)
+            self._run([job])
+            if job.error:
+                raise job.error
+            assert job.completion is not None
+            _warn_of_idle_gates([job.completion])
+            return job.completion
+
+        plans = [self._plan_or_fail(item, arguments) for item in request]
+        self._run([plan for plan in plans if isinstance(plan, Decoding)])
+        completions = [_outcome(plan) if isinstance(plan, Decoding) else plan for plan in plans]
+        if failures := [(index, item.error) for index, item in enumerate(completions) if item.error]:
+            index, error = failures[0]
+            message = f"{len(failures)} of {len(completions)} requests failed. At index {index}: {error}"
+            warnings.warn(message, CounterpointWarning, stacklevel=2)
+        _warn_of_idle_gates(completions)
+        return completions
+
+    def stream(self, request: str | Request | None = None, /, **arguments: Unpack[Arguments]) -> Stream:
+        """Yields one answer in pieces, which join to `generate`'s text. Open streams are batched together."""
+        _check_arguments(arguments)
+        job = self._planner.decoding(_as_request(request, arguments), streamed=True)
+        return Stream(self._engine, job, lambda completion: _warn_of_idle_gates([completion]))
+
+    def score(
+        self,
+        request: str | Request,
+        continuations: Sequence[str],
+        *,
+        mask_floor: float | None = None,
+        **arguments: Unpack[Arguments],
+    ) -> list[float]:
+        """The log-probability of each continuation under the method, with no candidate mask.
+
+        `mask_floor` keeps the mask, and gives a masked token that log-probability.
+        """
+        _check_arguments(arguments)
+        job = self._planner.scoring(_as_request(request, arguments), continuations, mask_floor)
+        self._run([job])
+        if job.error:
+            raise job.error
+        return [continuation.score for continuation in job.continuations]
+
+    def _plan_or_fail(self, item: object, arguments: Arguments) -> Decoding | Completion:
+        try:
+            return self._planner.decoding(_as_request(item, arguments), streamed=False)
+        except Exception as error:
+            return _failed(getattr(item, "method", None) or arguments.get("method") or "", error)
+
+    def _run(self, jobs: Sequence[Job]) -> None:
+        try:
+            for job in jobs:
+                self._engine.add(job)
+            for job in jobs:
+                while not job.done:
+                    self._engine.step()
+        finally:
+            for job in jobs:
+                if not job.done:
+                    self._engine.cancel(job)
+
+
+def _check_arguments(arguments: Arguments) -> None:
+    """A mistake in what all requests share is raised once, not reported for each."""
+    others = Arguments.__annotations__.keys() - Options.__annotations__.keys()
+    read_options({name: value for name, value in arguments.items() if name not in others})
+    if (method := arguments.get("method")) is not None:
+        parse_method(method)
+
+
+def _as_request(item: object, arguments: Mapping[str, Any]) -> Request:
+    if not isinstance(item, str | Request | None):
+        raise InputError(
+            f"Expected a question or a Request, not {item!r:.80}. A conversation goes in messages=."
+        )
+    request = item if isinstance(item, Request) else Request(item)
+    unset = {field.name for field in fields(request) if getattr(request, field.name) is None}
+    return replace(request, **{name: value for name, value in arguments.items() if name in unset})
+
+
+def _outcome(job: Decoding) -> Completion:
+    if job.error:
+        return _failed(job.brief.method, job.error)
+    assert job.completion is not None
+    return job.completion
+
+
+def _failed(method: object, error: Exception) -> Completion:
+    message = str(error) if isinstance(error, CounterpointError) else f"{type(error).__name__}: {error}"
+    return Completion("", [], "error", str(method), Usage(), error=message)
+
+
+def _warn_of_idle_gates(completions: Iterable[Completion]) -> None:
+    rates = defaultdict(list)
+    for completion in completions:
+        if completion.gate_rate is not None:
+            rates[completion.method].append(completion.gate_rate)
+    for method in (method for method, own in rates.items() if not any(own)):
+        message = f"The gate of {method} never opened, so the base had no say. A higher threshold opens it."
+        warnings.warn(message, CounterpointWarning, stacklevel=3)

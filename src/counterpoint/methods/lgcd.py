@@ -1,0 +1,119 @@
+from dataclasses import dataclass
+from statistics import fmean, pstdev
+from typing import Annotated, Literal, Self
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from counterpoint.errors import InputError
+from counterpoint.methods.base import (
+    AdapterFolder,
+    Branch,
+    Contrast,
+    ExtractedFrom,
+    Ruling,
+    Scope,
+    ServedAdapterOff,
+    Setting,
+    Step,
+    option,
+)
+from counterpoint.methods.maths import confidence, likeliest, plausible
+
+HISTORY = 100
+LEAST_HISTORY = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class LGCD(Contrast):
+    """Where a fine-tune is unsure, consults the model that it started from (Jang et al. 2026)."""
+
+    name = "lgcd"
+
+    plausibility: float = option(
+        0.0, "Where the gate is open, mask by the base's probabilities in place of the top K.", ge=0, le=1
+    )
+    adapter: str | None = option(None, "A folder that `counterpoint extract` wrote.", min_length=1)
+    base: str | None = option(
+        None, "The base model, to extract from on first use. `self` is the sharpening control.", min_length=1
+    )
+    rank: Annotated[int, Field(ge=1)] | Literal["full"] = option(
+        32, "With base: the adapter's rank, or `full` to run the base itself."
+    )
+    scope: Scope = option("ffn", "With base: the matrices to extract, `ffn`, `qv` or `all`.")
+    threshold: Annotated[float, Field(ge=0, le=1)] | Literal["adaptive"] = option(
+        0.9, "The gate opens below this confidence, so higher uses the base more. Or `adaptive`."
+    )
+    alpha: float = option(0.1, "How much of the fine-tune is taken out of the base's term.")
+    beta: float = option(1.0, "The weight of the base's term.")
+    candidates: int = option(100, "Keep this many of the fine-tune's best tokens.", ge=1)
+    cache: Literal["own", "shared"] = option("own", "`shared` reads the fine-tune's cache: approximate.")
+    verify: bool = option(True, "Check that the adapter was extracted for this model.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.adapter and self.base:
+            raise InputError("lgcd takes adapter or base, not both.")
+        if self.base in (None, "self") and (self.rank, self.scope) != (LGCD.rank, LGCD.scope):
+            raise InputError("lgcd's rank and scope apply only with base=MODEL. Leave them out.")
+        if self.rank == "full" and self.scope != LGCD.scope:
+            raise InputError("lgcd with rank=full runs the whole base model, so it takes no scope.")
+        if self.cache == "shared" and (self.rank == "full" or self.base == "self"):
+            raise InputError("lgcd's cache=shared needs an adapter. Drop it with rank=full or base=self.")
+
+    def prepare(self, setting: Setting) -> Self:
+        if not (self.adapter or self.base or setting.serves_adapter):
+            raise InputError(
+                "lgcd needs the fine-tune's base. Write lgcd:base=MODEL, or lgcd:adapter=DIR with a folder "
+                "from `counterpoint extract`."
+            )
+        return self
+
+    def branches(self) -> tuple[Branch, ...]:
+        if self.base == "self":
+            return (Branch(),)
+        if self.rank == "full":
+            return Branch(), Branch("base", model=self.base)
+        adapter: AdapterFolder | ExtractedFrom | ServedAdapterOff = ServedAdapterOff()
+        if self.adapter:
+            adapter = AdapterFolder(self.adapter, self.verify)
+        elif self.base:
+            adapter = ExtractedFrom(self.base, self.rank, self.scope)
+        return Branch(), Branch("base", adapter=adapter, borrows_cache=self.cache == "shared")
+
+    @property
+    def prompt_history(self) -> int:
+        return HISTORY - 1 if self.threshold == "adaptive" else 0
+
+    def initial_state(self, prompt_logprobs: Tensor | None) -> tuple[float, ...] | None:
+        if self.threshold != "adaptive":
+            return None
+        return () if prompt_logprobs is None else tuple(confidence(prompt_logprobs).tolist())
+
+    def rule(self, step: Step) -> Ruling:
+        adapted, base = step.logprobs[0], step.logprobs[-1]
+        sureness = confidence(adapted)
+        histories = None
+        if self.threshold == "adaptive":
+            histories = [
+                (*past, now)[-HISTORY:] for past, now in zip(step.states, sureness.tolist(), strict=True)
+            ]
+            gate = sureness < sureness.new_tensor([_adaptive_threshold(past) for past in histories])
+        else:
+            gate = sureness < self.threshold
+        scores = torch.where(gate[:, None], adapted + self.beta * (base - self.alpha * adapted), adapted)
+        return Ruling(scores, weight=gate * self.beta, gate=gate, rival=base, states=histories)
+
+    def mask(self, step: Step, ruling: Ruling) -> Tensor:
+        best = likeliest(step.logprobs[0], self.candidates, step.allowed)
+        if not self.plausibility or ruling.gate is None:
+            return best
+        by_base = plausible(step.logprobs[-1], self.plausibility, step.allowed)
+        return torch.where(ruling.gate[:, None], by_base, best)
+
+
+def _adaptive_threshold(confidences: tuple[float, ...]) -> float:
+    if len(confidences) < LEAST_HISTORY:
+        return 0.9
+    return min(max(fmean(confidences) - 0.5 * pstdev(confidences), 0.1), 0.9)

@@ -1,0 +1,13 @@
+from dataclasses import dataclass
+
+from counterpoint.methods.base import Method, Ruling, Step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plain(Method):
+    """Ordinary decoding, with no contrast."""
+
+    name = "plain"
+
+    def rule(self, step: Step) -> Ruling:
+        return Ruling(step.logprobs[0])

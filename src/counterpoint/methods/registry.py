@@ -1,0 +1,106 @@
+"""Finds methods by name: the built-in ones, installed plugins and users' own files."""
+
+import functools
+import importlib.util
+import inspect
+import re
+import sys
+from dataclasses import MISSING, fields
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import TypeVar
+
+from counterpoint.errors import InputError, first_line
+from counterpoint.methods.base import Method
+from counterpoint.methods.syntax import read_spec
+
+ENTRY_POINT_GROUP = "counterpoint.methods"
+
+M = TypeVar("M", bound=type[Method])
+
+_registered: dict[str, type[Method]] = {}
+
+
+def register(kind: M) -> M:
+    """Makes a method's class known by its `name`. Usable as a decorator."""
+    name = getattr(kind, "name", "")
+    if not (isinstance(kind, type) and issubclass(kind, Method)) or not re.fullmatch(r"[\w.-]+", name):
+        raise InputError(f'{kind!r} must subclass Method and set a name, such as name = "my-method".')
+    if inspect.isabstract(kind):
+        raise InputError(f"{kind.__name__} must define {', '.join(sorted(kind.__abstractmethods__))}.")
+    if inspect.get_annotations(kind).keys() - {"name"} and "__dataclass_fields__" not in vars(kind):
+        raise InputError(f"{kind.__name__} has options, so put @dataclass(frozen=True) above it.")
+    # The same class, defined again in a notebook or a reloaded file, replaces itself.
+    taken = _registered.get(name, kind)
+    if (taken.__module__, taken.__qualname__) != (kind.__module__, kind.__qualname__):
+        raise InputError(f"The method name {name!r} is taken by {taken.__module__}. Choose another.")
+    _registered[name] = kind
+    return kind
+
+
+def load_methods(path: str | Path) -> None:
+    """Runs a Python file and registers the named methods that it defines."""
+    path = Path(path).expanduser()
+    spec = importlib.util.spec_from_file_location(f"counterpoint_user_{path.stem}", path)
+    if spec is None or spec.loader is None or not path.is_file():
+        raise InputError(f"{path} is not a Python file. Give the path of the .py file with your method.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise InputError(f"{path} failed to run: {type(error).__name__}: {first_line(error)}") from error
+    found = [
+        value
+        for value in vars(module).values()
+        if isinstance(value, type) and issubclass(value, Method) and value.__module__ == spec.name
+        if "name" in vars(value)
+    ]
+    if not found:
+        raise InputError(f'{path} defines no method. Subclass Method there, and set name = "my-method".')
+    for kind in found:
+        register(kind)
+
+
+def known_methods() -> dict[str, type[Method]]:
+    """Every method by name, the installed plugins included."""
+    for name in _plugin_names():
+        _find(name)
+    return dict(_registered)
+
+
+def parse_method(spec: str | Method) -> Method:
+    if isinstance(spec, Method):
+        return spec
+    if not isinstance(spec, str):
+        raise InputError(f"A method is a spec such as 'adacad', or an object such as AdaCAD(), not {spec!r}.")
+    name, options = read_spec(spec)
+    kind = _find(name)
+    known = [item.name for item in fields(kind)]
+    if unknown := [key for key in options if key not in known]:
+        choices = f"Its options are: {', '.join(known)}." if known else "It takes none."
+        raise InputError(f"{name} has no option {unknown[0]!r}. {choices}")
+    for item in fields(kind):
+        if item.default is MISSING and item.default_factory is MISSING and item.name not in options:
+            raise InputError(f"{name} needs {item.name}. Write {name}:{item.name}=VALUE.")
+    return kind(**options)
+
+
+@functools.cache
+def _plugin_names() -> tuple[str, ...]:
+    return tuple(sorted(entry_points(group=ENTRY_POINT_GROUP).names))
+
+
+def _find(name: str) -> type[Method]:
+    # A plugin is imported only when it is named, so a broken one harms no other method.
+    if name not in _registered and name in _plugin_names():
+        plugin = entry_points(group=ENTRY_POINT_GROUP)[name]
+        try:
+            kind = register(plugin.load())
+        except Exception as error:
+            raise InputError(f"The plugin {plugin.value} failed to load: {first_line(error)}") from error
+        if kind.name != name:
+            raise InputError(f"The plugin {plugin.value} is named {kind.name!r}. Name its entry point so.")
+    if name not in _registered:
+        names = ", ".join(dict.fromkeys([*_registered, *_plugin_names()]))
+        raise InputError(f"Unknown method {name!r}. The methods are: {names}.")
+    return _registered[name]

@@ -1,0 +1,1 @@
+"""Loading and running models. No other package calls a model."""

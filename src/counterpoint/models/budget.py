@@ -1,0 +1,46 @@
+"""The memory that all caches of one engine may use together."""
+
+import math
+from dataclasses import dataclass
+
+import psutil
+import torch
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from counterpoint.errors import InputError
+
+ACTIVATION_BYTES = 2**30
+
+
+@dataclass
+class KVBudget:
+    limit: float = math.inf
+    used: int = 0
+
+    def take(self, size: int) -> bool:
+        if size > 0 and self.used + size > self.limit:
+            return False
+        self.used += size
+        return True
+
+
+def read_size(size: int | str) -> int:
+    try:
+        if parsed := int(TypeAdapter(ByteSize).validate_python(size)):
+            return parsed
+    except ValidationError:
+        pass
+    raise InputError(f"kv_memory cannot be {size!r}. Give a positive size, such as 512MB or 4GiB.")
+
+
+def show_size(size: float) -> str:
+    return ByteSize(size).human_readable(separator=" ")
+
+
+def spare_memory(device: torch.device) -> int:
+    """A default budget: most of an accelerator's free memory, or half of the host's."""
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().available) // 2
+    free, _ = torch.cuda.mem_get_info(device)
+    free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return max(int(0.9 * free) - ACTIVATION_BYTES, free // 4)

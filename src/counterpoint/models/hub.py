@@ -1,0 +1,92 @@
+"""Finds a model on disk or on the hub, and words the ways in which that fails."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    PreTrainedConfig,
+)
+from transformers.utils.hub import cached_file
+
+from counterpoint.errors import InputError, first_line
+
+
+def locate(name: str | os.PathLike[str]) -> str:
+    """A folder's absolute path, or else the name as a hub id."""
+    text = os.fspath(name)
+    path = Path(text).expanduser()
+    if text and path.is_dir():
+        return str(path.resolve())
+    if path.is_file():
+        raise InputError(f"{text} is a file. Give the model's folder, which holds its config.json.")
+    if not text or text.startswith((".", "~")) or path.is_absolute() or text.count("/") > 1:
+        raise InputError(f"There is no model folder {text!r}. Check the path, or give a hub id.")
+    return text
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (
+        OSError,
+        ValueError,
+        ImportError,
+        SafetensorError,
+        UnpicklingError,
+        StrictDataclassError,
+    ) as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{name} needs code of its own to run. If you trust it, pass --trust-remote-code "
+                "(trust_remote_code=True in Python)."
+            ) from error
+        if isinstance(error, ImportError):
+            remedy = "Install what it names."
+        elif Path(name).is_dir():
+            remedy = "The folder needs the config, weights and tokenizer that save_pretrained writes."
+        else:
+            remedy = (
+                "Check the hub id, the revision and your connection. A gated model needs `hf auth login`."
+            )
+        raise InputError(f"Cannot load the model {name}: {first_line(error)}\n{remedy}") from error
+
+
+def find_file(name: str, file: str, revision: str | None) -> Path | None:
+    """One of a model's files, downloaded if need be, or `None` if the model has no such file."""
+    with loading(name):
+        found = cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+    return Path(found) if found else None
+
+
+def read_config(name: str, revision: str | None, trust_remote_code: bool) -> PreTrainedConfig:
+    if Path(name).is_dir() and not (Path(name) / "config.json").is_file():
+        raise InputError(f"{name} has no config.json. Give the folder that save_pretrained wrote.")
+    with loading(name):
+        config: PreTrainedConfig = AutoConfig.from_pretrained(
+            name, revision=revision, trust_remote_code=trust_remote_code
+        )
+    return config
+
+
+def auto_class(config: PreTrainedConfig) -> Any:
+    if config.is_encoder_decoder:
+        return AutoModelForSeq2SeqLM
+    kind = type(config)
+    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM

@@ -1,0 +1,118 @@
+"""Turns a hub id or a folder into a transformers model and its tokenizer."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+from counterpoint.errors import InputError
+from counterpoint.models.hub import auto_class, find_file, loading, locate, read_config
+from counterpoint.models.served_adapter import unwrap_peft
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+
+
+@dataclass(frozen=True)
+class LoadSettings:
+    revision: str | None = None
+    dtype: str | torch.dtype | None = None
+    device: str | torch.device | None = None
+    device_map: str | dict[str, Any] | None = None
+    trust_remote_code: bool = False
+
+
+def load_model(name: str, settings: LoadSettings) -> PreTrainedModel:
+    placement = _placement(settings)
+    dtype = _dtype(settings.dtype, placement)
+    if base := _adapter_base(name, settings):
+        return _load_adapter(name, load_model(locate(base), replace(settings, revision=None)), settings)
+    config = read_config(name, settings.revision, settings.trust_remote_code)
+    with loading(name):
+        module, report = auto_class(config).from_pretrained(
+            name,
+            revision=settings.revision,
+            dtype=dtype,
+            device_map=None if placement == "cpu" else placement,
+            trust_remote_code=settings.trust_remote_code,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    # transformers fills such weights with random numbers and carries on.
+    if absent := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+        raise InputError(
+            f"{name} is not a whole {type(module).__name__}: {len(absent)} weights, such as {absent[0]}, "
+            "are missing or of the wrong shape. Use the checkpoint of a model that generates text."
+        )
+    assert isinstance(module, PreTrainedModel)
+    return module
+
+
+def load_tokenizer(name: str, settings: LoadSettings) -> PreTrainedTokenizerBase:
+    base = _adapter_base(name, settings)
+    if base and find_file(name, "tokenizer_config.json", settings.revision) is None:
+        return load_tokenizer(locate(base), replace(settings, revision=None))
+    with loading(name):
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            name, revision=settings.revision, trust_remote_code=settings.trust_remote_code
+        )
+    return tokenizer
+
+
+def _adapter_base(name: str, settings: LoadSettings) -> str | None:
+    """The base model, if `name` holds only a PEFT adapter."""
+    whole = find_file(name, "config.json", settings.revision)
+    if whole or not (config := find_file(name, "adapter_config.json", settings.revision)):
+        return None
+    with loading(name):
+        base = json.loads(config.read_bytes()).get("base_model_name_or_path")
+    if not base:
+        raise InputError(f"{name} is a PEFT adapter that names no base. Set base_model_name_or_path in it.")
+    return str(base)
+
+
+def _load_adapter(name: str, base: PreTrainedModel, settings: LoadSettings) -> PreTrainedModel:
+    try:
+        from peft import PeftModel
+    except ImportError:
+        raise InputError(
+            f"{name} is a PEFT adapter, which needs the peft extra: pip install '.[peft]' in a checkout."
+        ) from None
+    with loading(name):
+        module: PreTrainedModel = unwrap_peft(
+            PeftModel.from_pretrained(base, name, revision=settings.revision)
+        )
+    return module
+
+
+def _placement(settings: LoadSettings) -> str | dict[str, Any]:
+    if settings.device_map is None:
+        return _device(settings.device)
+    if settings.device is not None:
+        raise InputError("Give device or device_map, not both.")
+    if isinstance(settings.device_map, dict) or settings.device_map in DEVICE_MAPS:
+        return settings.device_map
+    return _device(settings.device_map, f", or a device map: {', '.join(DEVICE_MAPS)}")
+
+
+def _device(wanted: str | torch.device | None, alternatives: str = "") -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if wanted is None or wanted == "auto":
+        return str(accelerator or "cpu")
+    count = torch.accelerator.device_count() if accelerator else 0
+    present = ["cpu", *([str(accelerator), *(f"{accelerator}:{i}" for i in range(count))] if count else [])]
+    if str(wanted) not in present:
+        raise InputError(f"There is no device {str(wanted)!r} here. Use {', '.join(present)}{alternatives}.")
+    return str(wanted)
+
+
+def _dtype(wanted: str | torch.dtype | None, placement: str | dict[str, Any]) -> str | torch.dtype:
+    if wanted is None or wanted == "auto":
+        places = set(map(str, placement.values())) if isinstance(placement, dict) else {placement}
+        on_cpu = places <= {"cpu", "disk"} or not torch.accelerator.is_available()
+        return torch.float32 if on_cpu else "auto"
+    if (dtype := DTYPES.get(str(wanted).removeprefix("torch."))) is None:
+        raise InputError(f"Unknown dtype {wanted!r}. Use auto, {', '.join(DTYPES)}.")
+    return dtype

@@ -1,0 +1,52 @@
+"""Finds the weight matrices of a model's text layers, and tells models apart by them."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from accelerate.utils import align_module_device
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+SAMPLED_ROWS = 64
+
+_IN_A_LAYER = re.compile(r"\.\d+\.")
+_NOT_TEXT = re.compile(r"vision|visual|audio|image|multi_modal")
+
+
+def in_text_layer(name: str) -> bool:
+    return bool(_IN_A_LAYER.search(name)) and not _NOT_TEXT.search(name)
+
+
+def linear_layers(module: PreTrainedModel) -> dict[str, nn.Linear | Conv1D]:
+    return {
+        name: child
+        for name, child in module.named_modules()
+        if isinstance(child, nn.Linear | Conv1D) and in_text_layer(name)
+    }
+
+
+def sample_step(rows: int) -> int:
+    return max(1, rows // SAMPLED_ROWS)
+
+
+def sample_digest(sample: Tensor) -> str:
+    """A hash of the signs of some weights: no cast to another float type changes one, and training does."""
+    signs = torch.signbit(sample.detach().float()).cpu().numpy()
+    return hashlib.sha256(np.packbits(signs).tobytes()).hexdigest()[:12]
+
+
+def matrix_digests(module: PreTrainedModel) -> dict[str, str]:
+    digests = {}
+    for name, layer in linear_layers(module).items():
+        with align_module_device(layer):  # an offloaded layer has no weights until it is asked for them
+            digests[name] = sample_digest(layer.weight[:: sample_step(len(layer.weight))])
+    return digests
+
+
+def fingerprint(digests: Mapping[str, str]) -> str:
+    return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()[:16]

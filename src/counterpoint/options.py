@@ -1,0 +1,82 @@
+"""Decoding options: their defaults, their limits and how callers pass them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, TypedDict
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from counterpoint.errors import InputError, invalid_value
+
+MAX_BEAMS = 256
+MAX_TOP_LOGPROBS = 1000
+
+
+class Options(TypedDict, total=False):
+    """The keyword form of `DecodingOptions`. `None` leaves an option at its default."""
+
+    max_tokens: int | None
+    min_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    beams: int | None
+    length_penalty: float | None
+    ignore_eos: bool | None
+    truncate: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    trace: bool | None
+    logprobs: int | None
+
+
+class DecodingOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    max_tokens: int = Field(default=256, ge=1)
+    min_tokens: int = Field(default=0, ge=0)
+    temperature: float = Field(default=0.0, ge=0)
+    top_k: int = Field(default=0, ge=0)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    repetition_penalty: float = Field(default=1.0, gt=0)
+    seed: int | None = None
+    stop: Annotated[
+        tuple[Annotated[str, Field(min_length=1)], ...],
+        BeforeValidator(lambda stop: (stop,) if isinstance(stop, str) else stop),
+    ] = ()
+    stop_token_ids: tuple[Annotated[int, Field(ge=0)], ...] = ()
+    beams: int = Field(default=1, ge=1, le=MAX_BEAMS)
+    length_penalty: float = Field(default=1.0, ge=-20, le=20)
+    ignore_eos: bool = False
+    truncate: bool = False
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    trace: bool = False
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
+
+
+def read_options(given: Mapping[str, Any]) -> DecodingOptions:
+    """Checks each option by itself."""
+    if unknown := sorted(given.keys() - DecodingOptions.model_fields.keys()):
+        raise InputError(
+            f"Unknown option {unknown[0]!r}. The options are: {', '.join(DecodingOptions.model_fields)}."
+        )
+    try:
+        return DecodingOptions(**{name: value for name, value in given.items() if value is not None})
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        raise invalid_value(name, given[name], error) from None
+
+
+def check_combination(options: DecodingOptions) -> None:
+    if options.min_tokens > options.max_tokens:
+        raise InputError(
+            f"min_tokens ({options.min_tokens}) is above max_tokens ({options.max_tokens}). Raise max_tokens."
+        )
+    if options.beams > 1 and options.temperature > 0:
+        raise InputError("Beam search does not sample. Set temperature to 0, or beams to 1.")
+    if options.beams == 1 and options.length_penalty != 1:
+        raise InputError("length_penalty only ranks beams. Set beams above 1, or leave it out.")

@@ -1,0 +1,211 @@
+"""Turns a request into a job for the engine. Everything that can be refused is refused here."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from counterpoint.completion import Usage
+from counterpoint.engine.beams import BeamSearch
+from counterpoint.engine.decoding import Decoding
+from counterpoint.engine.generation import Generation
+from counterpoint.engine.lane import Lane
+from counterpoint.engine.lookahead import LookaheadSearch
+from counterpoint.engine.scoring import Scoring
+from counterpoint.engine.text import THINK_START, Phase, TokenTexts
+from counterpoint.engine.transcript import Brief
+from counterpoint.errors import InputError
+from counterpoint.library import Library, Weights
+from counterpoint.methods import AdaCAD, Branch, Method, Plain, Setting, parse_method
+from counterpoint.methods.base import Lookahead
+from counterpoint.models.budget import show_size
+from counterpoint.options import DecodingOptions, check_combination, read_options
+from counterpoint.prompts.builder import check_template_fields
+from counterpoint.prompts.continuations import split_continuations
+from counterpoint.prompts.fitting import Reader, fit_prompts
+from counterpoint.prompts.templates import find_template
+from counterpoint.request import Request
+
+
+@dataclass(frozen=True)
+class Cast:
+    """A request's method, and the weights that play each of its branches."""
+
+    method: Method
+    branches: Sequence[Branch]
+    weights: Sequence[Weights]
+    template_arguments: Mapping[str, Any]
+
+    @property
+    def readers(self) -> list[Reader]:
+        return [
+            Reader(branch, weights.builder, weights.model.name, weights.model.window)
+            for branch, weights in zip(self.branches, self.weights, strict=True)
+        ]
+
+
+def choose_method(request: Request) -> Method:
+    """Checks all that needs no model."""
+    request.check()
+    if request.prompt is None and request.messages is None:
+        check_template_fields(request, find_template(request.template))
+    if request.method is None:
+        return AdaCAD() if request.has_context else Plain()
+    return parse_method(request.method)
+
+
+def check_options(method: Method, options: DecodingOptions) -> None:
+    check_combination(options)
+    if isinstance(method, Lookahead):
+        if options.temperature > 0:
+            raise InputError(f"{method.name} is deterministic, so it cannot sample. Set temperature to 0.")
+        if options.beams > 1 or options.logprobs is not None:
+            raise InputError(f"{method.name} gives no scores, so it takes neither beams nor logprobs.")
+
+
+class Planner:
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._main = library.main
+        self._texts = TokenTexts(library.main.tokenizer)
+
+    def decoding(self, request: Request, *, streamed: bool) -> Decoding:
+        chosen = choose_method(request)
+        options = read_options(request.options)
+        check_options(chosen, options)
+        if unknown := [token for token in options.stop_token_ids if token >= self._main.vocabulary_size]:
+            raise InputError(
+                f"stop_token_ids holds {unknown[0]}, but token ids end at {self._main.vocabulary_size - 1}."
+            )
+        cast = self._cast(request, chosen, options, scoring=False)
+        # An encoder's prompt does not share its window with the answer.
+        rooms = (0, 0) if self._main.has_encoder else (max(options.min_tokens, 1), options.max_tokens)
+        least_room, wanted_room = rooms
+        prompts = fit_prompts(
+            request,
+            cast.readers,
+            cast.template_arguments,
+            least_room=least_room,
+            wanted_room=wanted_room if options.truncate else None,
+        )
+        lanes = self._lanes(cast, prompts.tokens)
+        left = [
+            weights.model.window - len(lane.tokens)
+            for weights, lane in zip(cast.weights, lanes, strict=True)
+            if weights.model.window
+        ]
+        max_tokens = min([options.max_tokens, *left])
+        self._check_memory(lanes, max_tokens)
+
+        chat = self._library.builder.is_chat(request)
+        phase: Phase = "answering"
+        if chat and self._library.builder.can_think:
+            phase = "thinking" if prompts.texts[0].rstrip().endswith(THINK_START) else "undecided"
+        brief = Brief(
+            method=cast.method,
+            options=options,
+            max_tokens=max_tokens,
+            eos=self._main.eos,
+            vocabulary_size=self._main.vocabulary_size,
+            texts=self._texts,
+            continues_text=not chat and not self._main.has_encoder,
+            phase=phase,
+            usage=Usage(prompt_tokens=len(prompts.tokens[0]), truncated_tokens=prompts.truncated_tokens),
+            streamed=streamed,
+        )
+        if isinstance(cast.method, Lookahead):
+            return LookaheadSearch(lanes, brief)
+        return BeamSearch(lanes, brief) if options.beams > 1 else Generation(lanes, brief)
+
+    def scoring(self, request: Request, continuations: Sequence[str], mask_floor: float | None) -> Scoring:
+        chosen = choose_method(request)
+        if isinstance(chosen, Lookahead):
+            raise InputError(f"{chosen.name} gives no scores, so it cannot score text. Use another method.")
+        if unused := sorted(request.options.keys() - {"truncate", "chat_template_kwargs"}):
+            raise InputError(f"{unused[0]} applies to generation, not to scoring. Leave it out.")
+        if isinstance(continuations, str) or not (
+            isinstance(continuations, Sequence) and all(isinstance(text, str) for text in continuations)
+        ):
+            raise InputError('The continuations must be a list of strings, such as [" yes", " no"].')
+        if mask_floor is not None and not (
+            isinstance(mask_floor, int | float) and -math.inf < mask_floor <= 0
+        ):
+            raise InputError(f"mask_floor cannot be {mask_floor!r}. Give a log-probability, such as -20.")
+        options = read_options(request.options)
+        cast = self._cast(request, chosen, options, scoring=True)
+        prompts, targets = split_continuations(
+            request,
+            cast.readers,
+            cast.template_arguments,
+            continuations,
+            truncate=options.truncate,
+            has_encoder=self._main.has_encoder,
+        )
+        lanes = self._lanes(cast, prompts)
+        for tokens in targets:
+            self._check_tokens(tokens, self._main.vocabulary_size, self._main.name)
+        self._check_memory(lanes, max(map(len, targets), default=0))
+        return Scoring(
+            lanes, cast.method, targets, vocabulary_size=self._main.vocabulary_size, mask_floor=mask_floor
+        )
+
+    def _cast(self, request: Request, method: Method, options: DecodingOptions, *, scoring: bool) -> Cast:
+        main = self._main
+        setting = Setting(
+            layers=main.layers,
+            tied_embeddings=main.tied_embeddings,
+            serves_adapter=main.serves_adapter,
+            summary=find_template(request.template).summary,
+            scoring=scoring,
+        )
+        method = method.prepare(setting)
+        branches = method.branches()
+        contrasts_context = any(branch.context is not True for branch in branches)
+        if contrasts_context and not request.has_context:
+            raise InputError(
+                f"{method.name} contrasts a prompt with and without its context, and this request has no "
+                "context. Give a context or a contrast_prompt, or use plain."
+            )
+        if isinstance(method, Lookahead) or any(branch.exits for branch in branches):
+            main.check_hidden_states(method.name, through_head=not isinstance(method, Lookahead))
+        if any(branch.borrows_cache for branch in branches) and not main.runner.lends_caches:
+            raise InputError(
+                f"{method} shares a cache, which needs the packed runner. This model is on the stock runner: "
+                f"{main.runner.reason}. Use cache=own."
+            )
+        if options.chat_template_kwargs and not self._library.builder.is_chat(request):
+            raise InputError("chat_template_kwargs is set, but this request uses no chat template. Drop it.")
+        # Reasoning quotes the context, and the context-free branch would then read it too.
+        thinking = {"enable_thinking": False} if contrasts_context else {}
+        weights = [self._library.weights(branch) for branch in branches]
+        return Cast(method, branches, weights, thinking | options.chat_template_kwargs)
+
+    def _lanes(self, cast: Cast, prompts: Sequence[list[int]]) -> list[Lane]:
+        lanes: list[Lane] = []
+        for branch, weights, prompt in zip(cast.branches, cast.weights, prompts, strict=True):
+            model = weights.model
+            self._check_tokens(prompt, model.embedding_rows, model.name)
+            tokens, source = (model.decoder_start, prompt) if model.has_encoder else (list(prompt), [])
+            lender = lanes[0] if branch.borrows_cache else None
+            lanes.append(Lane(model.runner, tokens, weights.variant, branch.exits, source, lender=lender))
+        return lanes
+
+    def _check_tokens(self, tokens: Sequence[int], known: int, model_name: str) -> None:
+        if (largest := max(tokens, default=0)) >= known:
+            raise InputError(
+                f"The text holds the token {self._texts.name(largest)!r} ({largest}), for which {model_name} "
+                "has no weights. Remove it, or use the model's own tokenizer."
+            )
+
+    def _check_memory(self, lanes: Sequence[Lane], new_tokens: int) -> None:
+        needed = sum(
+            lane.runner.cache_bytes(len(lane.source) + len(lane.tokens) + new_tokens)
+            for lane in lanes
+            if not lane.lender
+        )
+        if needed > self._library.budget.limit:
+            raise InputError(
+                f"This request needs {show_size(needed)} of KV memory, and the budget is "
+                f"{show_size(self._library.budget.limit)}. Raise --kv-memory (kv_memory in Python), or "
+                "lower max_tokens or shorten the prompt."
+            )

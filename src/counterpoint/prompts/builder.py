@@ -1,0 +1,113 @@
+"""Builds one model's prompt for a request, with any context or with none."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from counterpoint.errors import InputError, first_line
+from counterpoint.prompts.encoder import TextEncoder
+from counterpoint.prompts.templates import CHAT_QUESTION, Template, find_template
+from counterpoint.request import Message, Request
+
+RESERVED_TEMPLATE_ARGUMENTS = ("tokenize", "add_generation_prompt", "conversation", "messages", "return_dict")
+
+
+class PromptBuilder:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, model_name: str) -> None:
+        self._tokenizer = tokenizer
+        self._model_name = model_name
+        self.encoder = TextEncoder(tokenizer)
+        self.can_think = "</think>" in str(tokenizer.chat_template)
+
+    def is_chat(self, request: Request) -> bool:
+        if request.prompt is not None:
+            return False
+        has_template = bool(self._tokenizer.chat_template)
+        if (request.messages is not None or request.chat) and not has_template:
+            raise InputError(
+                f"{self._model_name} has no chat template. Use its Instruct version, or send a question "
+                "or a prompt."
+            )
+        return has_template and request.chat is not False
+
+    def text(self, request: Request, context: str, template_arguments: Mapping[str, Any]) -> str:
+        """The prompt of a question or a conversation, shielded for `TextEncoder.encode`."""
+        if request.messages is not None:
+            return self._render(self._with_context(request.messages, context), template_arguments)
+        template = find_template(request.template)
+        values = {"context": context, "question": request.question or "", "topic": request.topic or ""}
+        if not self.is_chat(request):
+            return template.fill(self.encoder.shield(values))
+        turn = {"role": "user", "content": (template.for_chat or template).fill(values)}
+        return self._render([turn], template_arguments)
+
+    def tokens(self, request: Request, text: str) -> list[int]:
+        # A chat template writes its own BOS.
+        tokens = self.encoder.encode(text, add_special_tokens=not self.is_chat(request))
+        return tokens or [self.start_token()]
+
+    def start_token(self) -> int:
+        """Stands for an empty prompt."""
+        for token in (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id):
+            if isinstance(token, int):
+                return token
+        raise InputError(f"The prompt is empty, and {self._model_name} has no BOS or EOS. Give some text.")
+
+    def _with_context(self, messages: Sequence[Message], context: str) -> list[Message]:
+        turns: list[Message] = [_as_text(message, number) for number, message in enumerate(messages, 1)]
+        if context:
+            asked = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
+            if not asked:
+                raise InputError("The context goes into the last user message, and there is none. Add one.")
+            turn = turns[asked[-1]]
+            content = CHAT_QUESTION.fill({"context": context, "question": turn["content"]})
+            turns[asked[-1]] = {**turn, "content": content}
+        return turns
+
+    def _render(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
+        if reserved := [name for name in RESERVED_TEMPLATE_ARGUMENTS if name in arguments]:
+            raise InputError(f"chat_template_kwargs cannot set {reserved[0]}. Leave it out.")
+        shielded = [self.encoder.shield(turn, keep_markup=turn["role"] == "assistant") for turn in messages]
+        try:
+            return str(
+                self._tokenizer.apply_chat_template(
+                    shielded,
+                    tokenize=False,
+                    add_generation_prompt=not arguments.get("continue_final_message"),
+                    **self.encoder.shield(arguments),
+                )
+            )
+        except (TemplateError, ValueError, TypeError) as error:
+            raise InputError(
+                f"The chat template of {self._model_name} refused the messages: {first_line(error)}"
+            ) from error
+
+
+def check_template_fields(request: Request, template: Template) -> None:
+    """Every field that the template needs is given, and none that is given would be dropped."""
+    for name in ("question", "topic"):
+        given = bool((getattr(request, name) or "").strip())
+        if template.uses(name) and not given:
+            others = ", messages or a prompt" if name == "question" and request.template is None else ""
+            raise InputError(f"The request needs a {name}{others}.")
+        if given and not template.uses(name):
+            raise InputError(
+                f"The template has no place for the {name}. Leave it out, or use a template with {{{name}}}."
+            )
+    if template.summary and not request.context_text:
+        raise InputError("A summary needs a document. Give it as the context.")
+
+
+def _as_text(message: Message, number: int) -> Message:
+    content = message.get("content")
+    if content is None and message.get("tool_calls"):
+        content = ""
+    if isinstance(content, list) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    ):
+        content = "\n".join(part["text"] for part in content)
+    if not isinstance(message.get("role"), str) or not isinstance(content, str):
+        raise InputError(f"Message {number} needs a role and text content. Images and audio are not read.")
+    return {**message, "content": content}

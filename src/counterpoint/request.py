@@ -1,0 +1,101 @@
+"""What a user asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any
+
+from counterpoint.errors import InputError
+from counterpoint.options import DecodingOptions
+
+if TYPE_CHECKING:
+    from counterpoint.methods import Method
+    from counterpoint.prompts.templates import Template
+
+Message = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    """One text to write, given as a `question`, as `messages` or as a verbatim `prompt`.
+
+    A method or option set here wins over the one given to the call. A request is checked when it is
+    run, so that a bad one fails alone in a batch.
+    """
+
+    question: str | None = None
+    _: KW_ONLY
+    context: str | Sequence[str] | None = None
+    template: str | Template | None = None
+    topic: str | None = None
+    messages: Sequence[Message] | None = None
+    prompt: str | None = None
+    contrast_prompt: str | None = None
+    chat: bool | None = None
+    """Whether a question goes through the chat template. By default it does if the model has one."""
+    method: str | Method | None = None
+
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    beams: int | None = None
+    length_penalty: float | None = None
+    ignore_eos: bool | None = None
+    truncate: bool | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    trace: bool | None = None
+    logprobs: int | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The decoding options that this request sets."""
+        values = {name: getattr(self, name) for name in DecodingOptions.model_fields}
+        return {name: value for name, value in values.items() if value is not None}
+
+    @property
+    def context_text(self) -> str:
+        """The documents that are not blank, as one text."""
+        documents = [self.context] if isinstance(self.context, str) else self.context or []
+        return "\n\n".join(document for document in documents if document.strip())
+
+    @property
+    def has_context(self) -> bool:
+        return bool(self.context_text) or self.contrast_prompt is not None
+
+    def check(self) -> None:
+        """Refuses fields of the wrong type, and fields that do not belong together."""
+        for name in ("question", "topic", "prompt", "contrast_prompt"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise InputError(f"{name} must be a string, not {type(value).__name__}.")
+        if not isinstance(self.context, str | None) and not _is_list_of(self.context, str):
+            raise InputError("context must be a string or a list of strings.")
+        if self.messages is not None and not (self.messages and _is_list_of(self.messages, Mapping)):
+            raise InputError('messages must be a list such as [{"role": "user", "content": "Hello"}].')
+
+        forms = [name for name in ("question", "messages", "prompt") if getattr(self, name) is not None]
+        if len(forms) > 1:
+            raise InputError(f"A request takes {forms[0]} or {forms[1]}, not both.")
+        if self.prompt is None and self.contrast_prompt is not None:
+            raise InputError("contrast_prompt needs a prompt, which is the branch with the context.")
+        if self.prompt is not None:
+            unused = {"context": self.context_text, "template": self.template, "topic": self.topic}
+            for name, value in {**unused, "chat": self.chat}.items():
+                if value:
+                    raise InputError(
+                        f"prompt is used verbatim, so it takes no {name}. Ask a question instead, or "
+                        "write out both prompt and contrast_prompt."
+                    )
+        if self.messages is not None and (self.template or self.topic or self.chat is False):
+            raise InputError("template, topic and chat=False apply to a question, not to messages.")
+
+
+def _is_list_of(value: object, kind: type) -> bool:
+    return isinstance(value, Sequence) and all(isinstance(item, kind) for item in value)
