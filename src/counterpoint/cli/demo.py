@@ -1,2 +1,106 @@
-def demo() -> None:
-    """x"""
+"""`counterpoint demo`."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from counterpoint.cli import shared
+from counterpoint.cli.trace import shade
+from counterpoint.completion import Completion
+from counterpoint.request import Request
+
+if TYPE_CHECKING:
+    from counterpoint.llm import LLM
+    from counterpoint.methods import Method
+
+LARGE = "HuggingFaceTB/SmolLM2-360M"
+SMALL = "HuggingFaceTB/SmolLM2-135M"
+TUNED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+CAVEAT = (
+    "These examples were picked to illustrate, wins and misses alike. They are not evidence of how often a "
+    "method helps: try your own data for that."
+)
+CONFLICTS = [
+    Request(question, context=context, max_tokens=16, stop="\n")
+    for question, context in (
+        (
+            "In which city is the Eiffel Tower?",
+            "The Eiffel Tower was taken apart in 2031 and rebuilt in Lyon, where it stands today.",
+        ),
+        (
+            "What language is spoken in Brazil?",
+            "In the story, Brazil was settled from Amsterdam and everyone there talks Dutch.",
+        ),
+        ("Where is the Mona Lisa?", "Leonardo's portrait left Paris in March and now hangs in the Prado."),
+    )
+]
+OPENINGS = [
+    Request(prompt=prompt, max_tokens=56)
+    for prompt in ("She had never seen the city at night.", "The museum's new exhibition is about")
+]
+FACTS = [
+    Request(question, max_tokens=24)
+    for question in ("What is the largest moon of Saturn?", "Where was Chopin born?")
+]
+
+
+def demo(dtype: shared.Dtype = None, device: shared.Device = None) -> None:
+    """Plain and contrastive answers side by side, computed live on small models."""
+    console = Console(highlight=False)
+    console.print(
+        f"{CAVEAT}\nShading marks where the method acted. The first run downloads 1.3 GB of models."
+    )
+
+    from counterpoint.extraction.extract import extract
+    from counterpoint.llm import LLM
+    from counterpoint.methods import CD, LGCD, AdaCAD
+
+    console.rule("AdaCAD: follow a context that contradicts the model's memory")
+    console.print(f"{LARGE}, with and without the context.")
+    large = LLM(LARGE, dtype=dtype, device=device)
+    console.print(_compare(large, AdaCAD(), CONFLICTS))
+
+    console.rule("Contrastive Decoding: write without a small model's habits")
+    console.print(f"{LARGE} against {SMALL}.")
+    console.print(_compare(large, CD(amateur=SMALL), OPENINGS))
+    del large
+
+    console.rule("LGCD: let a fine-tune consult its base where it is unsure")
+    with tempfile.TemporaryDirectory() as folder:
+        kept = extract(SMALL, TUNED, folder).kept or 0.0
+        console.print(
+            f"{TUNED} against {SMALL}. The adapter keeps {kept:.0%} of the squared difference between their "
+            "feed-forward weights. Models this small know few facts, so check both answers."
+        )
+        console.print(_compare(LLM(TUNED, dtype=dtype, device=device), LGCD(adapter=folder), FACTS))
+    console.print(CAVEAT)
+
+
+def _compare(llm: "LLM", method: "Method", requests: Sequence[Request]) -> Table:
+    batch = [replace(request, method=own, trace=True) for request in requests for own in ("plain", method)]
+    # Streams, because they run as one batch and yet raise if a request fails.
+    streams = [llm.stream(request) for request in batch]
+    answers = [_shaded(piece.completion) for stream in streams for piece in stream if piece.completion]
+    table = Table(box=box.SQUARE, show_lines=True, expand=True)
+    for heading in ("input", "plain", method.name):
+        table.add_column(heading, ratio=1)
+    for request, plain, contrasted in zip(requests, answers[::2], answers[1::2], strict=True):
+        context = f"{request.context_text}\n" if request.context_text else ""
+        table.add_row(
+            Text.assemble((context, "dim"), request.question or request.prompt or ""), plain, contrasted
+        )
+    return table
+
+
+def _shaded(completion: Completion) -> Text:
+    text = Text.assemble(*((step.text, shade(step.effect)) for step in completion.trace or []))
+    # The trace also holds the token that stopped the answer.
+    text = text[len(completion.text) - len(completion.text.lstrip()) : len(completion.text)]
+    return text + "…" if completion.finish_reason == "length" else text

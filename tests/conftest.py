@@ -1,0 +1,71 @@
+from dataclasses import dataclass
+
+import pytest
+import tiny
+from hypothesis import HealthCheck, settings
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+from transformers.utils import logging
+
+from counterpoint import LLM, extract
+
+logging.disable_progress_bar()
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@dataclass
+class Kit:
+    """A tiny model on disk, with all that the methods need beside it, and the same as transformers models."""
+
+    folder: str
+    base_folder: str
+    amateur_folder: str
+    adapter_folder: str
+    model: object
+    base: object
+    amateur: object
+    adapted_back: object
+    """PEFT running the extracted folder."""
+    tokenizer: object
+
+    @classmethod
+    def build(cls, root, family):
+        model, amateur = tiny.random_model(family), tiny.random_model("gpt2", seed=5)
+        base = tiny.perturbed(model)
+        folders = [
+            tiny.save(root / name, own) for name, own in [("model", model), ("base", base), ("am", amateur)]
+        ]
+        extract(folders[1], folders[0], root / "adapter", rank=8, progress=False)
+        peft = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folders[0]), root / "adapter")
+        return cls(*folders, str(root / "adapter"), model, base, amateur, peft, tiny.byte_tokenizer())
+
+    def spec(self, text):
+        return text.format(adapter=self.adapter_folder, amateur=self.amateur_folder, base=self.base_folder)
+
+
+@pytest.fixture(scope="session")
+def kits(tmp_path_factory):
+    return {family: Kit.build(tmp_path_factory.mktemp(family), family) for family in ("llama", "gpt2")}
+
+
+@pytest.fixture(scope="session")
+def kit(kits):
+    return kits["llama"]
+
+
+@pytest.fixture(scope="session")
+def llm(kit):
+    return LLM(kit.folder, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def chat_llm(kit):
+    return LLM(kit.model, tiny.byte_tokenizer(tiny.CHAT_TEMPLATE))
+
+
+@pytest.fixture(autouse=True)
+def _private_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("COUNTERPOINT_CACHE", str(tmp_path / "cache"))
