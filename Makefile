@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Tiny models gain from more processes, not from more threads.
+QUICK_TESTS := -m "not slow" --numprocesses auto --maxprocesses 4
 
 .PHONY: install demo lint test test-slow test-full test-oldest
 
@@ -19,7 +21,7 @@ lint: install
 	$(BIN)/mypy
 
 test: lint
-	$(BIN)/pytest -m "not slow"
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(QUICK_TESTS)
 
 test-slow: install
 	$(BIN)/pytest -m slow
@@ -33,4 +35,4 @@ test-full: test test-slow
 	touch $@
 
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/pytest -m "not slow"
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest $(QUICK_TESTS)

@@ -41,11 +41,11 @@ def references(kit):
         "cd:amateur={amateur},beta=0.5": ref.cd(main, amateur, beta=0.5),
         "proxy:expert={base},anti={amateur},alpha=0.7": ref.proxy(main, base, amateur, 0.7),
         "lgcd:adapter={adapter}": ref.lgcd(main, back),
-        "lgcd:adapter={adapter},threshold=0.12,alpha=0.5,beta=2,candidates=5": ref.lgcd(
-            main, back, 0.12, 0.5, 2, 5
+        "lgcd:adapter={adapter},threshold=0.25,alpha=0.5,beta=2,candidates=5": ref.lgcd(
+            main, back, 0.25, 0.5, 2, 5
         ),
-        "lgcd:adapter={adapter},threshold=0.12,plausibility=0.3": ref.lgcd(
-            main, back, 0.12, plausibility=0.3
+        "lgcd:adapter={adapter},threshold=0.25,plausibility=0.3": ref.lgcd(
+            main, back, 0.25, plausibility=0.3
         ),
         "lgcd:adapter={adapter},threshold=adaptive": ref.lgcd(main, back, "adaptive"),
         "lgcd:adapter={adapter},cache=shared": ref.lgcd(

@@ -1,4 +1,6 @@
+import sys
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -8,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
 from counterpoint import LLM, extract
+from counterpoint.cli.app import main
 
 logging.disable_progress_bar()
 settings.register_profile(
@@ -33,7 +36,9 @@ class Kit:
 
     @classmethod
     def build(cls, root, family):
-        model, amateur = tiny.random_model(family), tiny.random_model("gpt2", seed=5)
+        # Untied, because a random model with tied embeddings only repeats itself.
+        model = tiny.random_model(family, tie_word_embeddings=False)
+        amateur = tiny.random_model("gpt2", seed=5)
         base = tiny.perturbed(model)
         folders = [
             tiny.save(root / name, own) for name, own in [("model", model), ("base", base), ("am", amateur)]
@@ -69,3 +74,18 @@ def chat_llm(kit):
 @pytest.fixture(autouse=True)
 def _private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("COUNTERPOINT_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs a command in this process. A traceback would fail the test."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["counterpoint", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=exit.value.code, out=out, err=err)
+
+    return run

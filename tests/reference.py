@@ -1,6 +1,6 @@
-"""Each method as its equations read: one text, no cache, no batch, float64. It shares no code with the product.
+"""Each method as its equations read: one text, no cache, no batch, float64.
 
-A rule takes the tokens written so far and returns the next token's `Next`.
+Nothing here is shared with the product. A rule takes the tokens written so far and returns a `Next`.
 """
 
 import math
@@ -42,6 +42,14 @@ def run(model, tokens, **settings):
 def view(model, prompt):
     """A branch: written tokens -> log-probabilities."""
     return lambda written: log_softmax(run(model, prompt + written).logits[0, -1].double().numpy())
+
+
+def encoder_view(model, prompt):
+    def logprobs(written):
+        decoder = torch.tensor([[model.config.decoder_start_token_id, *written]])
+        return log_softmax(run(model, prompt, decoder_input_ids=decoder).logits[0, -1].double().numpy())
+
+    return logprobs
 
 
 def plain(main):
@@ -198,7 +206,7 @@ def beam_search(rule, width, length):
 
 
 def assert_follows(completion, rule, *, greedy=True, tolerance=2e-3):
-    """Holds each token, and any trace and log-probabilities, to the rule. A token may differ at a near-tie."""
+    """Holds each token, and any trace and log-probabilities, to the rule. Near-ties may go either way."""
     assert completion.token_ids, completion.error
     for count, token in enumerate(completion.token_ids):
         step = rule(completion.token_ids[:count])

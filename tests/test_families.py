@@ -104,16 +104,9 @@ def test_an_encoder_decoder_model():
     }
     model = tiny.randomise(AutoModelForSeq2SeqLM.from_config(AutoConfig.for_model("t5", **tiny.IDS, **sizes)))
 
-    def view(model, prompt):
-        def logprobs(written):
-            logits = ref.run(model, prompt, decoder_input_ids=torch.tensor([[0, *written]])).logits
-            return ref.log_softmax(logits[0, -1].double().numpy())
-
-        return logprobs
-
     llm = LLM(model, TOKENIZER)
     assert str(llm.runner) == "stock (the model has an encoder; the model runs with its own cache)"
-    rule = check_model(model, llm, view=view)
+    rule = check_model(model, llm, view=ref.encoder_view)
     expected = ref.score(rule, TOKENIZER.encode("yes", add_special_tokens=False))
     assert llm.score(Request(prompt=PROMPT, contrast_prompt=BARE), ["yes"]) == pytest.approx(
         [expected], abs=1e-3

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import typing
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -117,6 +118,7 @@ class Method(ABC):
     def __post_init__(self) -> None:
         for name, validator in _validators(type(self)).items():
             given = getattr(self, name)
+            given = os.fspath(given) if isinstance(given, os.PathLike) else given
             try:
                 object.__setattr__(self, name, validator.validate_python(given))
             except ValidationError as error:

@@ -34,11 +34,12 @@ class PromptBuilder:
 
     def text(self, request: Request, context: str, template_arguments: Mapping[str, Any]) -> str:
         """The prompt of a question or a conversation, shielded for `TextEncoder.encode`."""
+        chat = self.is_chat(request)
         if request.messages is not None:
             return self._render(self._with_context(request.messages, context), template_arguments)
         template = find_template(request.template)
         values = {"context": context, "question": request.question or "", "topic": request.topic or ""}
-        if not self.is_chat(request):
+        if not chat:
             return template.fill(self.encoder.shield(values))
         turn = {"role": "user", "content": (template.for_chat or template).fill(values)}
         return self._render([turn], template_arguments)
