@@ -6,7 +6,7 @@ Each line of the file is a JSON object with a `question`.
 """
 
 import json
-import os
+import operator
 from pathlib import Path
 
 import typer
@@ -32,13 +32,11 @@ def main(
             exact, llm.generate(questions, method=method, max_tokens=tokens), strict=True
         ):
             # Choices are comparable only while both have written the same text.
-            common = len(os.path.commonprefix([theirs.token_ids, ours.token_ids]))  # type: ignore[list-item]
-            same = theirs.token_ids == ours.token_ids
-            same_answers, same_steps, steps = (
-                same_answers + same,
-                same_steps + common,
-                steps + common + (not same),
-            )
+            equal = list(map(operator.eq, theirs.token_ids, ours.token_ids))
+            compared = equal if all(equal) else equal[: equal.index(False) + 1]
+            same_answers += all(equal)
+            same_steps += sum(compared)
+            steps += len(compared)
         print(
             f"{method}: {same_steps / steps:.1%} of {steps} choices, {same_answers} of {len(exact)} answers"
         )

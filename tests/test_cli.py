@@ -1,5 +1,6 @@
 """The commands, as a shell runs them."""
 
+import io
 import json
 import re
 import subprocess
@@ -95,6 +96,7 @@ TEXT = "Zoë's mill\nstands by the river."
         (TEXT.encode(), []),
         (f"{TEXT}\n\n".encode("utf-8-sig"), []),
         (TEXT.replace("\n", "\r\n").encode(), []),
+        (TEXT.replace(" ", "\xa0").replace("\n", "  \n").encode(), []),
         (TEXT.encode("utf-16"), ["--encoding", "utf-16"]),
         (TEXT.encode("cp1252"), ["--encoding", "cp1252"]),
     ],
@@ -106,6 +108,13 @@ def test_a_context_file_as_people_save_it(ask, llm, tmp_path, data, flags):
     found = json.loads(ask(QUESTION, "--json", *files, *flags).out)
     expected = llm.generate(QUESTION, context=[TEXT, "More."], max_tokens=8)
     assert (found["token_ids"], found["usage"]) == (expected.token_ids, vars(expected.usage))
+
+
+def test_output_is_utf_8_in_any_locale(ask, monkeypatch):
+    raw = io.BytesIO()
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(raw, encoding="ascii", write_through=True))
+    assert ask(QUESTION, "--trace").status == 0
+    assert "─" in raw.getvalue().decode()
 
 
 def test_a_blank_context_is_reported(ask):

@@ -1,5 +1,6 @@
 """The `counterpoint` command, and how its errors and warnings reach the user."""
 
+import io
 import os
 import sys
 import warnings
@@ -42,6 +43,8 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # a model can write any character, whatever the locale
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

@@ -33,7 +33,7 @@ MethodFiles = Annotated[
 
 
 def read_text(path: Path, encoding: str) -> str:
-    """A text file, without its byte-order mark or the blank space around it."""
+    """A text file, less what editors add unseen and a tokenizer would read."""
     try:
         with path.expanduser().open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -51,7 +51,8 @@ def read_text(path: Path, encoding: str) -> str:
             f"{path} is not {encoding} text. Save it as plain text in UTF-8, or name its encoding with "
             "--encoding, such as utf-16 or cp1252."
         )
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").strip()
+    lines = text.removeprefix("\ufeff").replace("\xa0", " ").splitlines()
+    return "\n".join(line.rstrip() for line in lines).strip()
 
 
 def read_json_object(flag: str, text: str) -> dict[str, Any]:
