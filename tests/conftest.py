@@ -67,6 +67,12 @@ def llm(kit):
 
 
 @pytest.fixture(scope="session")
+def untuned(kit):
+    """transformers' own forward pass and cache, with no drafts and no reuse."""
+    return LLM(kit.folder, device="cpu", runner="stock", speculation=False)
+
+
+@pytest.fixture(scope="session")
 def chat_llm(kit):
     return LLM(kit.model, tiny.byte_tokenizer(tiny.CHAT_TEMPLATE))
 

@@ -23,7 +23,7 @@ def ask(cli, kit):
 
 
 def test_help_does_not_import_torch():
-    for command in ([], ["generate"], ["extract"], ["demo"], ["methods"]):
+    for command in ([], ["generate"], ["extract"], ["demo"], ["methods"], ["bench"]):
         arguments = [sys.executable, "-X", "importtime", "-m", "counterpoint", *command, "--help"]
         result = subprocess.run(arguments, capture_output=True, text=True, check=True)
         imported = set(re.findall(r"\| +(\w+)$", result.stderr, re.MULTILINE))

@@ -38,8 +38,8 @@ def tokens(completions):
 
 
 @pytest.fixture(scope="module")
-def alone(kit, llm):
-    return tokens([llm.generate(request) for request in mixed_requests(kit)])
+def alone(kit, untuned):
+    return tokens([untuned.generate(request) for request in mixed_requests(kit)])
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -52,15 +52,15 @@ def test_a_short_prompt_is_unchanged_beside_a_long_one(kits, family):
         assert tokens(llm.generate([replace(short, context=LONG), short]))[1] == llm.generate(short).token_ids
 
 
-@pytest.mark.parametrize("runner", ["packed", "stock"])
+@pytest.mark.parametrize("runner", ["packed", "stock", "paged"])
 @pytest.mark.parametrize("limits", [{}, {"max_step_tokens": 7}, {"max_batch": 3, "max_step_tokens": 40}])
 def test_tokens_do_not_depend_on_batch_chunks_or_runner(kit, alone, runner, limits):
-    llm = LLM(kit.folder, device="cpu", runner=runner, **limits)
+    llm = LLM(kit.folder, device="cpu", runner=runner, kv_memory="64MB", **limits)
     assert tokens(llm.generate(mixed_requests(kit))) == alone
     assert llm.stats.kv_bytes == 0
 
 
-@pytest.mark.parametrize(("runner", "room"), [("packed", 1300), ("stock", 3200)])
+@pytest.mark.parametrize(("runner", "room"), [("packed", 1300), ("stock", 3200), ("paged", 2600)])
 def test_preemption_changes_no_token(kit, llm, runner, room):
     requests = mixed_requests(kit, max_tokens=70)
     tight = LLM(kit.folder, device="cpu", runner=runner, kv_memory=room * TOKEN_BYTES)
@@ -111,7 +111,7 @@ def test_random_schedules_change_no_output_and_leak_no_cache(kit, alone, events,
 
 
 def test_all_branches_of_all_requests_share_one_unpadded_pass(kit):
-    llm = LLM(kit.folder, device="cpu")
+    llm = LLM(kit.folder, device="cpu", speculation=False)
     requests = [
         Request(prompt="x" * 99, contrast_prompt="x" * 9),
         Request(prompt="y" * 19, method=kit.spec("lgcd:adapter={adapter}")),
@@ -124,7 +124,7 @@ def test_all_branches_of_all_requests_share_one_unpadded_pass(kit):
 
 
 def test_a_long_prompt_does_not_stall_an_open_stream(kit):
-    llm = LLM(kit.folder, device="cpu", max_step_tokens=32)
+    llm = LLM(kit.folder, device="cpu", max_step_tokens=32, speculation=False)
     talking = llm.stream(prompt="Hi", ignore_eos=True)
     next(talking)
     with llm.stream(prompt=LONG):
@@ -135,7 +135,9 @@ def test_a_long_prompt_does_not_stall_an_open_stream(kit):
 
 
 @pytest.mark.parametrize("index", range(8))
-def test_tokens_fed_for_each_new_token_stay_flat(kit, llm, index):
+def test_tokens_fed_for_each_new_token_stay_flat(kit, index):
+    llm = LLM(kit.folder, device="cpu", speculation=False, prefix_memory=0)
+
     def fed(count):
         before = llm.stats.tokens_fed
         llm.generate(replace(mixed_requests(kit)[index], max_tokens=count))
@@ -148,7 +150,7 @@ def test_tokens_fed_for_each_new_token_stay_flat(kit, llm, index):
 @pytest.mark.parametrize("spec", ["contrastive-search:candidates={}", "plain"])
 def test_candidates_and_beams_share_the_prompts_cache(kit, spec):
     def peak(width):
-        llm = LLM(kit.folder, device="cpu")
+        llm = LLM(tiny.random_model(), kit.tokenizer)
         sizes = []
         llm._library.main.module.register_forward_hook(lambda *_: sizes.append(llm.stats.kv_bytes))
         beams = width if spec == "plain" else 1
@@ -160,7 +162,7 @@ def test_candidates_and_beams_share_the_prompts_cache(kit, spec):
 
 def test_cancelling_one_of_eight_frees_its_caches_and_changes_no_other(kit, llm):
     spec = kit.spec("cd:amateur={amateur}")
-    requests = [Request(prompt=f"Story {n}", method=spec, max_tokens=20, ignore_eos=True) for n in range(8)]
+    requests = [Request(prompt=f"{n} story", method=spec, max_tokens=20, ignore_eos=True) for n in range(8)]
     expected = tokens(llm.generate(requests))
     streams = [llm.stream(request) for request in requests]
     next(streams[3])
@@ -190,8 +192,10 @@ def test_what_cannot_fit_alone_is_refused(kit):
     llm = LLM(kit.folder, device="cpu", kv_memory=128 * TOKEN_BYTES)
     with pytest.raises(InputError, match=r"needs 144.0 KiB of KV memory.* 64.0 KiB.*--kv-memory"):
         llm.generate(prompt="Hi")
+    with pytest.raises(InputError, match="fewer tokens, beams"):
+        llm.stream(prompt="Hi", max_tokens=20, beams=8)
     with pytest.raises(InputError, match="even alone"):
-        llm.generate(prompt="Hi", max_tokens=20, beams=8)
+        llm.generate(prompt="Hi", max_tokens=60, beams=3, ignore_eos=True)
     assert llm.generate(prompt="Hi", max_tokens=20).token_ids
     assert llm.stats.kv_bytes == 0
 

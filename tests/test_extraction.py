@@ -33,7 +33,8 @@ def with_peft(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)  # PEFT only warns of wrong keys and of a wrong layout
         return PeftModel.from_pretrained(
-            AutoModelForCausalLM.from_pretrained(tmp_path / "tuned"), tmp_path / "out"
+            AutoModelForCausalLM.from_pretrained(tmp_path / "tuned", attn_implementation="eager"),
+            tmp_path / "out",
         )
 
 

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoModelForSe
 
 from counterpoint import LLM, InputError, Request
 from counterpoint.models import attention, selection
+from counterpoint.models.fused import FUSED_FAMILIES
 
 PROMPT, BARE = "A long river runs north past the old mill, and then on to the sea.", "And then on to"
 TOKENIZER = tiny.byte_tokenizer()
@@ -59,15 +60,19 @@ def test_family_from_a_folder_with_hidden_states(family, tmp_path):
     )
     ref.assert_follows(dola, ref.dola(model, prompt, [0, 1]))
     ref.assert_follows(search, ref.contrastive_search(model, prompt))
+    assert ("fused" in llm.runner.reason) == (family in FUSED_FAMILIES)
+    check_model(model, llm)
 
 
 @pytest.mark.parametrize("runner", ["packed", "stock"])
 @pytest.mark.parametrize("chunk", [9, 1024])
-def test_long_rope_with_one_branch_on_each_side_of_its_switch(runner, chunk):
+def test_long_rope_with_one_branch_on_each_side_of_its_switch(runner, chunk, tmp_path):
     # The bare branch crosses the switch while it is being written.
     rope = LONG_ROPE | {"rope_theta": 100.0, "original_max_position_embeddings": 20}
     model = tiny.random_model("phi3", rope_parameters=rope, original_max_position_embeddings=20)
     check_model(model, LLM(model, TOKENIZER, runner=runner, max_step_tokens=chunk))
+    llama = tiny.random_model(rope_parameters=rope)
+    check_model(llama, LLM(tiny.save(tmp_path, llama), runner=runner, max_step_tokens=chunk, device="cpu"))
 
 
 def multimodal_model():
@@ -129,6 +134,25 @@ def test_a_model_whose_packed_logits_differ_goes_to_the_stock_runner(monkeypatch
 def test_the_packed_runner_is_given_or_refused_but_never_swapped():
     with pytest.raises(InputError, match="packed runner cannot take this model: the model has conv layers"):
         LLM(tiny.random_model("lfm2"), TOKENIZER, runner="packed")
+
+
+def test_a_decoder_whose_positions_do_not_start_at_zero():
+    model = tiny.random_model("roberta", **tiny.SIZES, intermediate_size=48, is_decoder=True, pad_token_id=3)
+    check_model(model, LLM(model, TOKENIZER))
+
+
+@pytest.mark.parametrize(("family", "limit"), [("doge", "keep_window_size"), ("moshi", "sliding_window")])
+def test_a_model_that_drops_keys_by_its_own_rule_equals_generate(family, limit):
+    model = tiny.random_model(family, **tiny.LLAMA, **{limit: 12}, ffn_dim=48)
+    prompt = torch.tensor([TOKENIZER.encode(PROMPT)])
+    expected = model.generate(prompt, max_new_tokens=12, do_sample=False)[0, prompt.shape[1] :]
+    found = LLM(model, TOKENIZER, max_step_tokens=19).generate(prompt=PROMPT, max_tokens=12)
+    assert found.token_ids == expected.tolist()
+
+
+def test_a_recurrent_model_in_half_precision_is_never_fed_in_chunks(monkeypatch):
+    monkeypatch.setattr(selection, "_relative_error", lambda *_: 0.05)
+    assert "a token at a time" in LLM(tiny.random_model("mamba").bfloat16(), TOKENIZER).runner.reason
 
 
 def test_a_model_that_reads_both_ways_is_refused():

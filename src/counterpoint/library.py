@@ -15,12 +15,15 @@ from counterpoint.models.adapter import Adapter
 from counterpoint.models.adapter_folder import WEIGHTS, AdapterRecord, read_factors, read_record
 from counterpoint.models.budget import KVBudget, spare_memory
 from counterpoint.models.hub import locate
+from counterpoint.models.linear import Quantization
 from counterpoint.models.loading import LoadSettings, load_model, load_tokenizer
 from counterpoint.models.model import Model, Origin
 from counterpoint.models.runner import Variant
 from counterpoint.models.selection import RunnerName
 from counterpoint.models.served_adapter import Unadapted, unwrap_peft
 from counterpoint.prompts.builder import PromptBuilder
+
+LEAST_PREFIX_MEMORY = 64 * 2**20
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,14 @@ class Library:
         settings: LoadSettings,
         *,
         runner: RunnerName,
+        quantization: Quantization | None,
         max_model_len: int | None,
         kv_memory: int | None,
     ) -> None:
-        self._runner = runner
+        # The paged runner takes the whole budget as its pool, so only the main model is on it.
+        self._runner: RunnerName = "auto" if runner == "paged" else runner
         self._kv_memory = kv_memory
+        self._quantization = quantization
         self._lock = threading.Lock()
         self.budget = KVBudget()
         if isinstance(model, str | os.PathLike):
@@ -56,7 +62,14 @@ class Library:
             settings = replace(settings, dtype=module.dtype, device=module.device)
         assert tokenizer is not None
         self._settings = replace(settings, revision=None)
-        self.main = Model(module, tokenizer, origin=origin, runner=runner, max_model_len=max_model_len)
+        self.main = Model(
+            module,
+            tokenizer,
+            origin=origin,
+            runner=runner,
+            quantization=quantization,
+            max_model_len=max_model_len,
+        )
         self._adopt(self.main)
         self.builder = PromptBuilder(tokenizer, self.main.name)
         self._others: dict[str, tuple[Model, PromptBuilder]] = {}
@@ -67,6 +80,14 @@ class Library:
     @property
     def models(self) -> list[Model]:
         return [self.main, *(model for model, _ in self._others.values())]
+
+    def default_prefix_memory(self) -> int:
+        # The user may change a model of their own between calls, which would leave kept caches stale.
+        if self.main.origin is None:
+            return 0
+        if self.main.runner.device.type == "cuda":
+            return int(self.budget.limit)
+        return max(self.main.runner.weight_bytes // 16, LEAST_PREFIX_MEMORY)
 
     def weights(self, branch: Branch) -> Weights:
         with self._lock:
@@ -89,7 +110,13 @@ class Library:
             tokenizer = load_tokenizer(name, self._settings)
             self.main.check_shares_vocabulary(name, tokenizer.get_vocab())
             module = load_model(name, self._settings)
-            model = Model(module, tokenizer, origin=Origin(name, None), runner=self._runner)
+            model = Model(
+                module,
+                tokenizer,
+                origin=Origin(name, None),
+                runner=self._runner,
+                quantization=self._quantization,
+            )
             known = {
                 token: index for token, index in model.vocabulary.items() if index < model.vocabulary_size
             }

@@ -21,6 +21,7 @@ from counterpoint.errors import CounterpointError, CounterpointWarning, InputErr
 from counterpoint.library import Library
 from counterpoint.methods import Method, parse_method
 from counterpoint.models.budget import read_size
+from counterpoint.models.linear import Quantization
 from counterpoint.models.loading import LoadSettings
 from counterpoint.models.selection import RunnerName
 from counterpoint.options import Options, read_options
@@ -60,10 +61,16 @@ class Stats:
     running: int
     waiting: int
     kv_bytes: int
+    """Held by running requests."""
+    prefix_bytes: int
+    """Kept from finished requests, for reuse."""
     kv_limit: int
     preemptions: int
     passes: int
     tokens_fed: int
+    tokens_reused: int
+    tokens_drafted: int
+    drafts_accepted: int
 
 
 class LLM:
@@ -82,29 +89,38 @@ class LLM:
         kv_memory: int | str | None = None,
         trust_remote_code: bool = False,
         runner: RunnerName = "auto",
+        quantization: Quantization | None = None,
         max_batch: int = 64,
         max_step_tokens: int = 1024,
+        speculation: bool = True,
+        prefix_memory: int | str | None = None,
     ) -> None:
         """`model` is a hub id, a folder, or a loaded model with its `tokenizer`.
 
         `max_batch` requests run at once, and one step feeds about `max_step_tokens` tokens.
+        `prefix_memory` is how much of `kv_memory` finished requests' caches may keep for reuse.
         """
         if runner not in typing.get_args(RunnerName):
-            raise InputError(f"Unknown runner {runner!r}. Use auto, packed or stock.")
+            raise InputError(f"Unknown runner {runner!r}. Use auto, packed, stock or paged.")
+        if quantization not in (None, "int8"):
+            raise InputError(f"Unknown quantization {quantization!r}. Use int8, or leave it out.")
         sizes = {"max_batch": max_batch, "max_step_tokens": max_step_tokens, "max_model_len": max_model_len}
         for name, size in sizes.items():
             if size is not None and not (isinstance(size, int) and size > 0):
                 raise InputError(f"{name} cannot be {size!r}. Give a positive whole number.")
+        prefixes = None if prefix_memory is None else read_size("prefix_memory", prefix_memory, least=0)
         self._library = Library(
             model,
             tokenizer,
             LoadSettings(revision, dtype, device, device_map, trust_remote_code),
             runner=runner,
+            quantization=quantization,
             max_model_len=max_model_len,
-            kv_memory=None if kv_memory is None else read_size(kv_memory),
+            kv_memory=None if kv_memory is None else read_size("kv_memory", kv_memory),
         )
-        self._planner = Planner(self._library)
-        self._engine = Engine(max_batch, max_step_tokens)
+        self._planner = Planner(self._library, speculation=speculation)
+        prefixes = self._library.default_prefix_memory() if prefixes is None else prefixes
+        self._engine = Engine(max_batch, max_step_tokens, prefixes)
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -125,15 +141,24 @@ class LLM:
     def stats(self) -> Stats:
         scheduler, budget = self._engine.scheduler, self._library.budget
         runners = [model.runner for model in self._library.models]
+        prefix_bytes = scheduler.prefixes.size()
         return Stats(
             running=len(scheduler.running),
             waiting=sum(not job.cancelled for job in list(scheduler.waiting)),
-            kv_bytes=budget.used,
+            kv_bytes=budget.used - prefix_bytes,
+            prefix_bytes=prefix_bytes,
             kv_limit=int(budget.limit),
             preemptions=scheduler.preemptions,
             passes=sum(runner.passes for runner in runners),
             tokens_fed=sum(runner.tokens_fed for runner in runners),
+            tokens_reused=scheduler.tokens_reused,
+            tokens_drafted=scheduler.drafted,
+            drafts_accepted=scheduler.accepted,
         )
+
+    def clear_prefixes(self) -> None:
+        """Frees the caches that were kept from finished requests."""
+        self._engine.clear_prefixes()
 
     @overload
     def generate(  # type: ignore[overload-overlap]

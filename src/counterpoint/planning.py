@@ -64,7 +64,8 @@ def check_options(method: Method, options: DecodingOptions) -> None:
 
 
 class Planner:
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: Library, *, speculation: bool) -> None:
+        self._speculation = speculation
         self._library = library
         self._main = library.main
         self._texts = TokenTexts(library.main.tokenizer)
@@ -95,7 +96,8 @@ class Planner:
             if weights.model.window
         ]
         max_tokens = min([options.max_tokens, *left])
-        self._check_memory(lanes, max_tokens)
+        width = cast.method.width if isinstance(cast.method, Lookahead) else options.beams
+        self._check_memory(lanes, max_tokens, forks=width - 1 if max_tokens > 1 else 0)
 
         chat = self._library.builder.is_chat(request)
         phase: Phase = "answering"
@@ -112,6 +114,7 @@ class Planner:
             phase=phase,
             usage=Usage(prompt_tokens=len(prompts.tokens[0]), truncated_tokens=prompts.truncated_tokens),
             streamed=streamed,
+            speculation=self._speculation,
         )
         if isinstance(cast.method, Lookahead):
             return LookaheadSearch(lanes, brief)
@@ -170,8 +173,8 @@ class Planner:
             main.check_hidden_states(method.name, through_head=not isinstance(method, Lookahead))
         if any(branch.borrows_cache for branch in branches) and not main.runner.lends_caches:
             raise InputError(
-                f"{method} shares a cache, which needs the packed runner. This model is on the stock runner: "
-                f"{main.runner.reason}. Use cache=own."
+                f"{method} shares a cache, which needs the packed runner. This model is on the "
+                f"{main.runner.name} runner: {main.runner.reason}. Use cache=own."
             )
         if options.chat_template_kwargs and not self._library.builder.is_chat(request):
             raise InputError("chat_template_kwargs is set, but this request uses no chat template. Drop it.")
@@ -197,15 +200,17 @@ class Planner:
                 "has no weights. Remove it, or use the model's own tokenizer."
             )
 
-    def _check_memory(self, lanes: Sequence[Lane], new_tokens: int) -> None:
-        needed = sum(
-            lane.runner.cache_bytes(len(lane.source) + len(lane.tokens) + new_tokens)
-            for lane in lanes
-            if not lane.lender
-        )
+    def _check_memory(self, lanes: Sequence[Lane], new_tokens: int, forks: int = 0) -> None:
+        """Counts the least that forks take. How far they part is known only as they run."""
+        needed = 0
+        for lane in (lane for lane in lanes if not lane.lender):
+            runner, length = lane.runner, len(lane.source) + len(lane.tokens) + new_tokens
+            needed += runner.cache_bytes(length) + forks * runner.cache_bytes(
+                1 if runner.forks_freely else length
+            )
         if needed > self._library.budget.limit:
             raise InputError(
                 f"This request needs {show_size(needed)} of KV memory, and the budget is "
-                f"{show_size(self._library.budget.limit)}. Raise --kv-memory (kv_memory in Python), or "
-                "lower max_tokens or shorten the prompt."
+                f"{show_size(self._library.budget.limit)}. Raise --kv-memory (kv_memory in Python), "
+                "shorten the prompt, or ask for fewer tokens, beams or candidates."
             )

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from counterpoint.cli.bench import bench
 from counterpoint.cli.demo import demo
 from counterpoint.cli.extract import extract
 from counterpoint.cli.generate import generate
@@ -16,7 +17,7 @@ from counterpoint.cli.methods import methods
 from counterpoint.errors import CounterpointError, InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, generate, extract, methods):
+for command in (demo, generate, extract, methods, bench):
     app.command()(command)
 
 

@@ -4,7 +4,7 @@ import json
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -67,7 +67,9 @@ def generate(
     max_model_len: shared.MaxModelLen = None,
     kv_memory: shared.KVMemory = None,
     trust_remote_code: shared.TrustRemoteCode = False,
-    runner: Annotated[Literal["auto", "packed", "stock"], shared.model_flag("Which runner to use.")] = "auto",
+    runner: shared.Runner = "auto",
+    quantization: shared.Quantization = None,
+    speculation: shared.Speculation = True,
 ) -> None:
     """Stream one answer."""
     documents = [*(context or []), *(shared.read_text(path, encoding) for path in context_file or [])]
@@ -125,6 +127,8 @@ def generate(
         kv_memory=kv_memory,
         trust_remote_code=trust_remote_code,
         runner=runner,
+        quantization=quantization,
+        speculation=speculation,
     )
     with llm.stream(request) as stream:
         for name, choice in llm.runners.items():

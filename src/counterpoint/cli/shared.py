@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -27,6 +27,11 @@ KVMemory = Annotated[
     str | None, model_flag("The KV cache's budget, such as 4GB. By default from free memory.")
 ]
 TrustRemoteCode = Annotated[bool, model_flag("Run code that comes with the model.", "--trust-remote-code")]
+Runner = Annotated[Literal["auto", "packed", "stock", "paged"], model_flag("Which runner to use.")]
+Quantization = Annotated[
+    Literal["int8"] | None, model_flag("Round the weights, on a CPU. Changes some tokens.")
+]
+Speculation = Annotated[bool, model_flag("Draft tokens ahead. Changes no token in float32.")]
 MethodFiles = Annotated[
     list[Path] | None, typer.Option("--method-file", help="A Python file with your own method. Repeatable.")
 ]

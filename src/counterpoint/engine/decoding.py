@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from counterpoint.completion import Completion, Piece
+from counterpoint.completion import Completion, Piece, TokenLogprobs, TraceStep
 from counterpoint.engine import notes
 from counterpoint.engine.job import Job
 from counterpoint.engine.lane import Lane
@@ -50,14 +50,20 @@ class Decoding(Job):
     def _choice(
         self, token: int, verdict: Verdict, row: int, logits: Tensor, seen: Sequence[int], position: int
     ) -> Choice:
+        gate = notes.gate_at(verdict, row)
+        return Choice(token, gate, *self._notes(token, verdict, row, logits, seen, position))
+
+    def _notes(
+        self, token: int, verdict: Verdict, row: int, logits: Tensor, seen: Sequence[int], position: int
+    ) -> tuple[TraceStep | None, TokenLogprobs | None]:
         options, texts = self.brief.options, self.brief.texts
         trace = logprobs = None
         if options.trace:
             plain = self.sampler.penalise(notes.plain_scores(verdict, row), logits, seen)
-            trace = notes.trace_step(verdict, row, token, self.sampler.draw(plain, position), texts)
+            trace = notes.trace_step(verdict, row, token, int(self.sampler.draw(plain, position)), texts)
         if options.logprobs is not None:
             logprobs = notes.token_logprobs(verdict, row, token, options.logprobs, texts)
-        return Choice(token, notes.gate_at(verdict, row), trace, logprobs)
+        return trace, logprobs
 
     def _publish(self, piece: Piece, transcript: Transcript) -> None:
         if transcript.finish_reason:

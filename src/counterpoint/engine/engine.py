@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 
+from counterpoint.engine.draws import resolve
 from counterpoint.engine.job import Job
 from counterpoint.engine.scheduler import Scheduler, Work
 from counterpoint.errors import GenerationError, first_line
@@ -15,8 +16,8 @@ from counterpoint.models.runner import Runner
 class Engine:
     """Any thread may add, cancel and step. Whoever steps moves every job on."""
 
-    def __init__(self, max_batch: int, max_step_tokens: int) -> None:
-        self.scheduler = Scheduler(max_batch, max_step_tokens)
+    def __init__(self, max_batch: int, max_step_tokens: int, prefix_memory: int) -> None:
+        self.scheduler = Scheduler(max_batch, max_step_tokens, prefix_memory)
         self._lock = threading.Lock()
 
     def add(self, job: Job) -> None:
@@ -32,6 +33,11 @@ class Engine:
                 self.scheduler.retire()
             finally:
                 self._lock.release()
+
+    def clear_prefixes(self) -> None:
+        with self._lock:
+            while self.scheduler.prefixes.evict():
+                pass
 
     def run_until(self, finished: Callable[[], object]) -> None:
         while not finished():
@@ -58,9 +64,12 @@ class Engine:
         for (runner, _), batch in passes.items():
             if batch := [work for work in batch if work.job not in spoiled]:
                 spoiled |= self._run(runner, batch)
-        for job in self.scheduler.running:
-            if not job.done:
+        jobs = [job for job in self.scheduler.running if not job.done]
+        while jobs:
+            for job in jobs:
                 job.advance()
+            jobs = [job for job in jobs if job.draw]
+            resolve([job.draw for job in jobs if job.draw])
 
     @staticmethod
     def _run(runner: Runner, batch: list[Work]) -> set[Job]:

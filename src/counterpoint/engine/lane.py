@@ -41,7 +41,7 @@ class Lane:
         """A new lane with further tokens, which shares this one's cache."""
         lane = replace(self, tokens=[*self.tokens, *tokens], origin=origin, lender=lender)
         if self.cache is not None:
-            lane.cache = self.cache.fork()
+            lane.cache = self.cache.fork(self.cache.length)
         return lane
 
     def release(self) -> None:
@@ -51,11 +51,37 @@ class Lane:
         self.cache = None
         self._outputs = []
 
+    def cut(self, length: int) -> None:
+        """Drops the tokens from `length` on."""
+        del self.tokens[length:]
+        self._rewind()
+
+    def adopt(self, donor: Lane, length: int) -> None:
+        """Replaces its cache with a fork of one that begins with the same `length` tokens."""
+        assert donor.cache is not None
+        fork = donor.cache.fork(length)
+        self.release()
+        self.cache = fork
+
+    @property
+    def cached(self) -> int:
+        return self.cache.length if self.cache else 0
+
+    @property
+    def reusable(self) -> int:
+        """How many of its first tokens may come from another text's cache."""
+        return self._settled if self.runner.forks_freely and not self.lender else 0
+
+    @property
+    def _settled(self) -> int:
+        """The tokens before the first whose outputs are wanted."""
+        return len(self.tokens) - max(self._logits, self._hidden)
+
     @property
     def uncached(self) -> int:
         if self.lender:
             return 0 if self._outputs else self._logits
-        return len(self.tokens) - (self.cache.length if self.cache else 0)
+        return len(self.tokens) - self.cached
 
     def reserve(self) -> bool:
         """Makes room for all its tokens. Its origin, if it needs one, must have caught up."""
@@ -63,8 +89,7 @@ class Lane:
             return True
         if self.cache is None:
             shared = self.origin.cache if self.origin else None
-            self.cache = shared.fork() if shared else self.runner.new_cache(self.source)
-            self._rewind()
+            self.cache = shared.fork(self._settled) if shared else self.runner.new_cache(self.source)
         return self.cache.reserve(len(self.tokens))
 
     def next_feed(self, allowance: int) -> Feed:
@@ -92,7 +117,7 @@ class Lane:
 
     def _rewind(self) -> None:
         if self.cache is not None:
-            self.cache.truncate(len(self.tokens) - max(self._logits, self._hidden))
+            self.cache.truncate(self._settled)
 
 
 def extend_all(lanes: Sequence[Lane], tokens: Sequence[int], origins: Sequence[Lane]) -> list[Lane]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from counterpoint.models.runner import upload
 from counterpoint.options import DecodingOptions
 
 
@@ -19,6 +20,8 @@ class Sampler:
         self.stop_tokens = tuple({*self.eos, *options.stop_token_ids})
         seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
         self._key = (seed, sample_index)
+        self.samples = options.temperature > 0
+        self.penalises = options.repetition_penalty != 1
         self._filters: list[Any] = []
         if options.top_k:
             self._filters.append(TopKLogitsWarper(options.top_k))
@@ -32,17 +35,17 @@ class Sampler:
 
     def penalise(self, scores: Tensor, logits: Tensor, seen: Sequence[int]) -> Tensor:
         """Adds to one row the change that transformers' penalty makes to the main branch's raw logits."""
-        penalty = self._options.repetition_penalty
-        if penalty == 1:
+        if not self.penalises:
             return scores
-        tokens = torch.tensor([token for token in set(seen) if token < len(logits)], device=scores.device)
+        penalty = self._options.repetition_penalty
+        tokens = upload(torch.tensor([token for token in set(seen) if token < len(logits)]), scores.device)
         raw = logits[tokens].float().nan_to_num(neginf=0.0)
         return scores.index_add(0, tokens, torch.where(raw < 0, raw * penalty, raw / penalty) - raw)
 
-    def draw(self, scores: Tensor, position: int) -> int:
+    def draw(self, scores: Tensor, position: int) -> Tensor:
         """`scores` is one row. The noise depends on the seed and the position, never on the batch."""
-        if self._options.temperature == 0:
-            return int(scores.argmax())
+        if not self.samples:
+            return scores.argmax()
         # Shifted first, so that a tiny temperature cannot overflow.
         tempered = (scores - scores.max())[None] / max(self._options.temperature, 1e-30)
         for keep in self._filters:
@@ -50,4 +53,5 @@ class Sampler:
         # The Gumbel-max trick: rounding in the scores changes the token only at a near-tie.
         key = np.random.SeedSequence(self._key[0], spawn_key=(self._key[1], position))
         waits = torch.from_numpy(np.random.default_rng(key).standard_exponential(len(scores)))
-        return int((tempered[0] - waits.log().float().to(scores.device)).argmax())
+        noisy: Tensor = tempered[0] - upload(waits.log().float(), scores.device)
+        return noisy.argmax()

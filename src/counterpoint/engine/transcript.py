@@ -26,6 +26,8 @@ class Brief:
     phase: Phase
     usage: Usage
     streamed: bool
+    speculation: bool
+    """Whether to draft tokens, and to skip a second model where it has no say."""
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,10 @@ def cached_extraction(model: Model, base_name: str, rank: int, scope: Scope, tru
         return folder
 
     check_destination(folder, overwrite=False)
-    adapted: WeightSource = LoadedWeights(model.name, model.module)
-    if model.origin:
+    adapted: WeightSource
+    if model.origin is None:
+        adapted = LoadedWeights(model.name, model.module)
+    else:
         # The loaded weights may have been rounded or repacked.
         adapted = Checkpoint(model.origin.name, model.origin.revision, trust_remote_code)
         if not adapted.digests().items() <= model.digests.items():

@@ -62,8 +62,8 @@ def apply_method(
     allowed = logprobs[0] > LOWEST_LOGPROB
     allowed[:, vocabulary_size:] = False
     for row, tokens in enumerate(banned):
-        if tokens:
-            allowed[row, list(tokens)] = False
+        for token in tokens:
+            allowed[row, token] = False
     step = Step(logprobs, allowed, eos, tuple(map(normalise, exits)), states or [None] * len(main))
     ruling = method.rule(step)
     if not isinstance(ruling, Ruling) or ruling.scores.shape != allowed.shape:

@@ -114,6 +114,8 @@ class Method(ABC):
     """A way to score the next token. Subclasses are frozen dataclasses whose fields are the options."""
 
     name: ClassVar[str]
+    rival_drafts: ClassVar[bool] = False
+    """Whether the second branch is a small model whose best token is worth trying as a draft."""
 
     def __post_init__(self) -> None:
         for name, validator in _validators(type(self)).items():
@@ -142,6 +144,17 @@ class Method(ABC):
     def mask(self, step: Step, ruling: Ruling) -> Tensor:
         """[rows, vocabulary]: the candidates, which are among `step.allowed`."""
         return step.allowed
+
+    def settled(self, ruling: Ruling, candidates: Tensor) -> Tensor:
+        """[rows]: where the second branch can change neither the choice nor the state, and so need not run.
+
+        The arguments come from a step in which the main branch stood in for the second.
+        """
+        return candidates.new_zeros(len(candidates))
+
+    @property
+    def can_settle(self) -> bool:
+        return type(self).settled is not Method.settled
 
     @property
     def prompt_history(self) -> int:

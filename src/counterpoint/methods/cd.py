@@ -14,6 +14,7 @@ class CD(Contrast):
     """Contrastive Decoding: prefers what a large model likes more than a small one (Li et al. 2023)."""
 
     name = "cd"
+    rival_drafts = True
 
     plausibility: float = plausibility_option(0.1)
     amateur: str = option("", "The small model: a hub id or a folder. Required.")
@@ -43,5 +44,8 @@ class CD(Contrast):
             return candidates
         # The contrast could outvote the expert's EOS for ever, so an EOS that leads is the only candidate.
         best = step.logprobs[0].masked_fill(~step.allowed, -math.inf).argmax(-1, keepdim=True)
-        ends = torch.isin(best, best.new_tensor(step.eos))
+        ends = torch.stack([best == token for token in step.eos]).any(0)
         return torch.where(ends, torch.zeros_like(candidates).scatter_(-1, best, True), candidates)
+
+    def settled(self, ruling: Ruling, candidates: Tensor) -> Tensor:
+        return candidates.sum(-1) == 1

@@ -112,6 +112,10 @@ class LGCD(Contrast):
         by_base = plausible(step.logprobs[-1], self.plausibility, step.allowed)
         return torch.where(ruling.gate[:, None], by_base, best)
 
+    def settled(self, ruling: Ruling, candidates: Tensor) -> Tensor:
+        assert ruling.gate is not None
+        return ~ruling.gate
+
 
 def _adaptive_threshold(confidences: tuple[float, ...]) -> float:
     if len(confidences) < LEAST_HISTORY:

@@ -1,11 +1,9 @@
 """Applies a low-rank adapter to some of a pass's tokens, leaving the model's weights as they are."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -28,23 +26,30 @@ class Adapter:
                 )
             self._factors[layers[name]] = Factors(down, up)
 
+    def covers(self, layers: Iterable[nn.Module]) -> bool:
+        return any(layer in self._factors for layer in layers)
+
+    def add(self, layer: nn.Module, inputs: Tensor, outputs: Tensor) -> None:
+        """Adds its change to a layer's `outputs`, in place. Both are [tokens, features]."""
+        if layer in self._factors:
+            down, up = self._factors[layer]
+            if down.device != outputs.device or down.dtype != outputs.dtype:
+                down, up = self._factors[layer] = Factors(down.to(outputs), up.to(outputs))
+            outputs.addmm_(inputs.to(outputs) @ down.T, up.T)
+
     @contextmanager
-    def applied(self, start: int, end: int | None) -> Iterator[None]:
-        """Adds the adapter to tokens `start` to `end` of any pass made inside this block."""
-        hook = partial(self._add, slice(start, end))
+    def applied(self, tokens: slice) -> Iterator[None]:
+        """Adds the adapter to those tokens of any forward pass of the model inside this block."""
+
+        def hook(layer: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> None:
+            self.add(layer, *(rows.flatten(0, -2)[tokens] for rows in (inputs[0], outputs)))
+
         handles = [layer.register_forward_hook(hook) for layer in self._factors]
         try:
             yield
         finally:
             for handle in handles:
                 handle.remove()
-
-    def _add(self, tokens: slice, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        down, up = self._factors[layer]
-        if down.device != output.device or down.dtype != output.dtype:
-            down, up = self._factors[layer] = Factors(down.to(output), up.to(output))
-        rows = inputs[0][..., tokens, :].to(output)
-        output[..., tokens, :] += torch.nn.functional.linear(rows @ down.T, up)
 
 
 def _shape(layer: nn.Module) -> tuple[object, object] | None:

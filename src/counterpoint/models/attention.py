@@ -27,7 +27,13 @@ class Span:
     count: int
     position: int
     borrowed: bool
+    kept: int
+    """How many of its last tokens need logits."""
     _masks: dict[tuple[Any, ...], Tensor] = field(default_factory=dict)
+
+    def kept_part(self) -> Span:
+        skip = self.count - self.kept
+        return Span(self.cache, self.offset + skip, self.kept, self.position + skip, self.borrowed, self.kept)
 
     def first_visible(self, window: int | None) -> int:
         return max(0, self.position + 1 - window) if window else 0
@@ -66,19 +72,36 @@ def packed_attention(
 ) -> tuple[Tensor, None]:
     layer: int = module.layer_idx  # type: ignore[assignment]
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    entries = torch.cat([key, value])
-    results = []
+    return attend_spans(spans, layer, query, torch.cat([key, value]), scale, sliding_window, softcap), None
+
+
+def attend_spans(
+    spans: list[Span],
+    layer: int,
+    query: Tensor,  # [1, heads, tokens, head size]
+    entries: Tensor,  # [2, kv heads, tokens, head size]: keys, then values
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    trimmed: bool = False,
+) -> Tensor:
+    """Returns [1, tokens, heads, head size]. With `trimmed`, only for each span's kept tokens."""
+    results = [query.new_empty(1, 0, query.shape[1], query.shape[3])] if trimmed else []
     for span in spans:
         new = entries.narrow(2, span.offset, span.count)
-        first, end = span.first_visible(sliding_window), span.position + span.count
-        if span.borrowed:
-            parts = [*span.cache.read(layer, first, end - 1), new]
-        else:
+        if not span.borrowed:
             span.cache.segments[-1].write(layer, span.position, new)
-            parts = span.cache.read(layer, first, end)
+        if trimmed:
+            if not span.kept:
+                continue
+            span = span.kept_part()
+        first, end = span.first_visible(window), span.position + span.count
+        parts = span.cache.read(layer, first, end - span.borrowed)
+        if span.borrowed:
+            parts.append(new)
         queries = query.narrow(2, span.offset, span.count)
-        results.append(_attend(queries, parts, span, sliding_window, scale, softcap).transpose(1, 2))
-    return torch.cat(results, dim=1), None  # [1, tokens, heads, head size]
+        results.append(_attend(queries, parts, span, window, scale, softcap).transpose(1, 2))
+    return torch.cat(results, dim=1)
 
 
 def _attend(

@@ -24,13 +24,13 @@ class KVBudget:
         return True
 
 
-def read_size(size: int | str) -> int:
+def read_size(name: str, size: int | str, least: int = 1) -> int:
     try:
-        if parsed := int(TypeAdapter(ByteSize).validate_python(size)):
+        if (parsed := int(TypeAdapter(ByteSize).validate_python(size))) >= least:
             return parsed
     except ValidationError:
         pass
-    raise InputError(f"kv_memory cannot be {size!r}. Give a positive size, such as 512MB or 4GiB.")
+    raise InputError(f"{name} cannot be {size!r}. Give a positive size, such as 512MB or 4GiB.")
 
 
 def show_size(size: float) -> str:

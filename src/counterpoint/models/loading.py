@@ -26,10 +26,12 @@ class LoadSettings:
 
 def load_model(name: str, settings: LoadSettings) -> PreTrainedModel:
     placement = _placement(settings)
-    dtype = _dtype(settings.dtype, placement)
+    dtype = choose_dtype(settings.dtype, placement)
     if base := _adapter_base(name, settings):
         return _load_adapter(name, load_model(locate(base), replace(settings, revision=None)), settings)
     config = read_config(name, settings.revision, settings.trust_remote_code)
+    # Older releases of transformers default to a kernel that drops the cap without a word.
+    capped = getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None) is not None
     with loading(name):
         module, report = auto_class(config).from_pretrained(
             name,
@@ -37,6 +39,7 @@ def load_model(name: str, settings: LoadSettings) -> PreTrainedModel:
             dtype=dtype,
             device_map=None if placement == "cpu" else placement,
             trust_remote_code=settings.trust_remote_code,
+            attn_implementation="eager" if capped else None,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
@@ -89,15 +92,15 @@ def _load_adapter(name: str, base: PreTrainedModel, settings: LoadSettings) -> P
 
 def _placement(settings: LoadSettings) -> str | dict[str, Any]:
     if settings.device_map is None:
-        return _device(settings.device)
+        return choose_device(settings.device)
     if settings.device is not None:
         raise InputError("Give device or device_map, not both.")
     if isinstance(settings.device_map, dict) or settings.device_map in DEVICE_MAPS:
         return settings.device_map
-    return _device(settings.device_map, f", or a device map: {', '.join(DEVICE_MAPS)}")
+    return choose_device(settings.device_map, f", or a device map: {', '.join(DEVICE_MAPS)}")
 
 
-def _device(wanted: str | torch.device | None, alternatives: str = "") -> str:
+def choose_device(wanted: str | torch.device | None, alternatives: str = "") -> str:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if wanted is None or wanted == "auto":
         return str(accelerator or "cpu")
@@ -108,7 +111,7 @@ def _device(wanted: str | torch.device | None, alternatives: str = "") -> str:
     return str(wanted)
 
 
-def _dtype(wanted: str | torch.dtype | None, placement: str | dict[str, Any]) -> str | torch.dtype:
+def choose_dtype(wanted: str | torch.dtype | None, placement: str | dict[str, Any]) -> str | torch.dtype:
     if wanted is None or wanted == "auto":
         places = set(map(str, placement.values())) if isinstance(placement, dict) else {placement}
         on_cpu = places <= {"cpu", "disk"} or not torch.accelerator.is_available()

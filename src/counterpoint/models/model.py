@@ -10,9 +10,10 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from counterpoint.errors import InputError
+from counterpoint.models.int8 import Int8Linear, check_int8
+from counterpoint.models.linear import Linear, Quantization, best_layout, relayout
 from counterpoint.models.matrices import matrix_digests
-from counterpoint.models.packed import PackedRunner
-from counterpoint.models.prepack import can_prepack, prepack
+from counterpoint.models.packed import FusedRunner, PackedRunner
 from counterpoint.models.selection import RunnerName, choose_runner
 from counterpoint.models.served_adapter import adapter_layers
 
@@ -36,6 +37,7 @@ class Model:
         *,
         origin: Origin | None,
         runner: RunnerName,
+        quantization: Quantization | None,
         max_model_len: int | None = None,
     ) -> None:
         """`origin` is `None` for a model that the user loaded, whose weights must stay as they are."""
@@ -59,10 +61,19 @@ class Model:
         sample = [token for token in tokenizer.encode(SAMPLE_TEXT) if token < self.vocabulary_size]
         if len(self.vocabulary) <= len(tokenizer.all_special_ids) or not sample:
             raise InputError(f"{self.name} has no usable tokenizer. Save the tokenizer beside the model.")
-        self.runner = choose_runner(module, runner, sample)
-        self.digests = None if self.quantised or self.serves_adapter else matrix_digests(module)
-        if origin and self.digests and isinstance(self.runner, PackedRunner) and can_prepack(module):
-            prepack(module)
+        wrapped = self.quantised or self.serves_adapter
+        plain_weights = origin is not None and not wrapped
+        self.runner = choose_runner(module, runner, sample, plain_weights=plain_weights)
+        self.digests = None if wrapped else matrix_digests(module)
+        layout = best_layout(module)
+        if quantization:
+            check_int8(module, self.name, plain_weights and isinstance(self.runner, PackedRunner))
+            layout = Int8Linear
+            self.runner.reason += "; the weights are rounded to int8"
+        if isinstance(self.runner, FusedRunner):
+            self.runner.decoder.fuse(layout)
+        elif isinstance(self.runner, PackedRunner) and plain_weights and layout is not Linear:
+            relayout(module, layout)
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:

@@ -2,21 +2,83 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from itertools import groupby
 
 import torch
+from torch import Tensor
+from transformers import PreTrainedModel
 
-from counterpoint.models.attention import IMPLEMENTATION, Span
+from counterpoint.models.adapter import Adapter
+from counterpoint.models.attention import IMPLEMENTATION, Span, attend_spans
+from counterpoint.models.fused import AdaptedRows, FusedDecoder, Trim
 from counterpoint.models.kv_cache import SegmentedCache, capacity_for
-from counterpoint.models.runner import Feed, Output, Runner
+from counterpoint.models.runner import Cache, Feed, Output, Runner, Variant, upload
 from counterpoint.models.served_adapter import Unadapted
 
 
+@dataclass(frozen=True)
+class Row:
+    """The feeds of one pass, laid end to end."""
+
+    feeds: list[Feed]
+    starts: list[int]
+    offsets: list[int]
+    tokens: list[int]
+    positions: list[int]
+    kept: list[int]
+    """The tokens whose logits are wanted."""
+
+    @staticmethod
+    def of(feeds: list[Feed], starts: list[int]) -> "Row":
+        row = Row(feeds, starts, [], [], [], [])
+        for feed, start in zip(feeds, starts, strict=True):
+            row.offsets.append(len(row.tokens))
+            row.tokens.extend(feed.tokens)
+            row.positions.extend(range(start, start + len(feed.tokens)))
+            row.kept.extend(range(len(row.tokens) - feed.logits, len(row.tokens)))
+        return row
+
+    @property
+    def wants_states(self) -> bool:
+        return any(feed.hidden or feed.exits for feed in self.feeds)
+
+    def variants(self, *, among_kept: bool = False) -> Iterator[tuple[Variant, slice]]:
+        start = 0
+        for variant, feeds in groupby(self.feeds, lambda feed: feed.variant):
+            end = start + sum(feed.logits if among_kept else len(feed.tokens) for feed in feeds)
+            yield variant, slice(start, end)
+            start = end
+
+    def adapted(self, *, among_kept: bool = False) -> AdaptedRows:
+        return [(own, rows) for own, rows in self.variants(among_kept=among_kept) if isinstance(own, Adapter)]
+
+    def trim(self, device: torch.device) -> Trim | None:
+        if len(self.kept) == len(self.tokens):
+            return None
+        return Trim(on_device(self.kept, device), self.adapted(among_kept=True))
+
+    def spans(self) -> list[Span]:
+        spans = []
+        for feed, offset, start in zip(self.feeds, self.offsets, self.starts, strict=True):
+            assert isinstance(feed.cache, SegmentedCache)
+            borrowed = feed.borrowed_from is not None
+            spans.append(Span(feed.cache, offset, len(feed.tokens), start, borrowed, feed.logits))
+        return spans
+
+
+def on_device(values: Sequence[int], device: torch.device) -> Tensor:
+    return upload(torch.tensor(values, dtype=torch.long), device)
+
+
 class PackedRunner(Runner):
+    """Runs the model's own forward pass, with only its attention replaced."""
+
     name = "packed"
     lends_caches = True
+    forks_freely = True
 
-    def new_cache(self, source: Sequence[int] = ()) -> SegmentedCache:
+    def new_cache(self, source: Sequence[int] = ()) -> Cache:
         return SegmentedCache(self)
 
     def cache_bytes(self, tokens: int) -> int:
@@ -24,11 +86,10 @@ class PackedRunner(Runner):
 
     def measure(self) -> None:
         """Learns what a token's keys and values take, from a real pass."""
-        cache = self.new_cache()
+        cache = SegmentedCache(self)
         cache.reserve(1)
         self.run([Feed(cache, [0])])
-        layers = cache.segments[0].layers.values()
-        size = sum(entries[:, :, 0].nbytes for entries in layers)
+        size = sum(entries[:, :, 0].nbytes for entries in cache.segments[0].layers.values())
         cache.release()
         self.bytes_per_token = size
 
@@ -48,47 +109,33 @@ class PackedRunner(Runner):
         outputs: dict[int, Output] = {}
         for _, group in groupby(sorted(range(len(feeds)), key=place), which_pass):
             indices = list(group)
-            results = self._pass([feeds[index] for index in indices], [starts[index] for index in indices])
-            outputs.update(zip(indices, results, strict=True))
+            row = Row.of([feeds[index] for index in indices], [starts[index] for index in indices])
+            logits, states = self._forward(row)
+            self.passes += 1
+            self.tokens_fed += len(row.tokens)
+            parts = logits.split([feed.logits for feed in row.feeds])
+            for index, feed, offset, part in zip(indices, row.feeds, row.offsets, parts, strict=True):
+                if feed.borrowed_from is None:
+                    feed.cache.length += len(feed.tokens)
+                outputs[index] = self._output(feed, part, states, offset + len(feed.tokens))
         return [outputs[index] for index in range(len(feeds))]
 
-    def _pass(self, feeds: list[Feed], starts: list[int]) -> list[Output]:
-        tokens: list[int] = []
-        positions: list[int] = []
-        kept: list[int] = []
-        spans = []
-        for feed, start in zip(feeds, starts, strict=True):
-            assert isinstance(feed.cache, SegmentedCache)
-            count = len(feed.tokens)
-            spans.append(Span(feed.cache, len(tokens), count, start, feed.borrowed_from is not None))
-            tokens += feed.tokens
-            positions += range(start, start + count)
-            kept += range(len(tokens) - feed.logits, len(tokens))
-
-        with self._packed_attention(), ExitStack() as variants:
-            for variant, group in groupby(zip(feeds, spans, strict=True), lambda pair: pair[0].variant):
+    def _forward(self, row: Row) -> tuple[Tensor, Sequence[Tensor] | None]:
+        """The kept tokens' logits, and every token's hidden states if any feed wants some."""
+        with self._packed_attention(), ExitStack() as stack:
+            for variant, rows in row.variants():
                 if variant is not None:
-                    own = [span for _, span in group]
-                    variants.enter_context(variant.applied(own[0].offset, own[-1].offset + own[-1].count))
+                    stack.enter_context(variant.applied(rows))
             result = self.module(
-                input_ids=torch.tensor([tokens], device=self.device),
-                position_ids=torch.tensor([positions], device=self.device),
-                logits_to_keep=torch.tensor(kept, dtype=torch.long),
+                input_ids=on_device(row.tokens, self.device)[None],
+                position_ids=on_device(row.positions, self.device)[None],
+                logits_to_keep=torch.tensor(row.kept, dtype=torch.long),
                 use_cache=False,
-                output_hidden_states=any(feed.hidden or feed.exits for feed in feeds),
+                output_hidden_states=row.wants_states,
                 return_dict=True,
-                spans=spans,
+                spans=row.spans(),
             )
-        self.passes += 1
-        self.tokens_fed += len(tokens)
-
-        outputs = []
-        logits = result.logits[0].split([feed.logits for feed in feeds])
-        for feed, span, rows in zip(feeds, spans, logits, strict=True):
-            if not span.borrowed:
-                feed.cache.length += span.count
-            outputs.append(self._output(feed, rows, result.hidden_states, span.offset + span.count))
-        return outputs
+        return result.logits[0], result.hidden_states
 
     @contextmanager
     def _packed_attention(self) -> Iterator[None]:
@@ -99,3 +146,24 @@ class PackedRunner(Runner):
             yield
         finally:
             config._attn_implementation = usual
+
+
+class FusedRunner(PackedRunner):
+    """The packed runner on Counterpoint's own forward pass."""
+
+    def __init__(self, module: PreTrainedModel) -> None:
+        super().__init__(module)
+        self.decoder = FusedDecoder(module)
+
+    def _forward(self, row: Row) -> tuple[Tensor, Sequence[Tensor] | None]:
+        spans = row.spans()
+
+        def attend(
+            layer: int, query: Tensor, entries: Tensor, scale: float, window: int | None, trimmed: bool
+        ) -> Tensor:
+            by_head = query.transpose(0, 1)[None], entries.permute(1, 2, 0, 3)
+            return attend_spans(spans, layer, *by_head, scale, window, None, trimmed)[0].flatten(1)
+
+        states: list[Tensor] | None = [] if row.wants_states else None
+        tokens, positions = on_device(row.tokens, self.device), on_device(row.positions, self.device)
+        return self.decoder(tokens, positions, attend, row.adapted(), row.trim(self.device), states), states

@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -18,6 +18,11 @@ from counterpoint.models.served_adapter import Unadapted
 
 Variant = Adapter | Unadapted | None
 """Which weights a branch sees. `None` is the model as it was loaded."""
+
+
+class Block(Protocol):
+    size: int
+    owners: int
 
 
 class Cache(ABC):
@@ -42,8 +47,13 @@ class Cache(ABC):
         self._keep(0)
 
     @abstractmethod
-    def fork(self) -> Self:
-        """A cache with the same tokens, which goes its own way from here."""
+    def fork(self, length: int) -> Self:
+        """A cache with the same tokens, truncated to `length`, which goes its own way from there."""
+
+    @property
+    def blocks(self) -> Sequence[Block]:
+        """The memory that it may share with its forks."""
+        return ()
 
     @abstractmethod
     def _make_room(self, total: int) -> bool: ...
@@ -74,6 +84,13 @@ class Output:
     exits: tuple[Tensor, ...] = ()  # each [positions, head size]
     hidden: Tensor | None = None  # [positions, hidden size]
 
+    def split(self) -> list[Output]:
+        """The logits and exits of each position."""
+        if len(self.logits) == 1:
+            return [self]
+        columns = (tensor.split(1) for tensor in (self.logits, *self.exits))
+        return [Output(row[0], row[1:]) for row in zip(*columns, strict=True)]
+
     @staticmethod
     def joined(parts: Sequence[Output]) -> Output:
         if len(parts) == 1:
@@ -90,6 +107,8 @@ class Output:
 class Runner(ABC):
     name: ClassVar[str]
     lends_caches: ClassVar[bool] = False
+    forks_freely: ClassVar[bool] = False
+    """Whether a cache forks and winds back at next to no cost, which drafts and prefix reuse rest on."""
 
     def __init__(self, module: PreTrainedModel) -> None:
         self.module = module
@@ -100,6 +119,15 @@ class Runner(ABC):
         self.rope_switch = _rope_switch(module.config.get_text_config(decoder=True))
         self.tokens_fed = 0
         self.passes = 0
+        self.weight_bytes = sum(parameter.nbytes for parameter in module.parameters())
+
+    def reset(self) -> None:
+        """Forgets the check at load."""
+        self.passes = self.tokens_fed = 0
+
+    @abstractmethod
+    def measure(self) -> None:
+        """Learns what a cache takes. It is called once, before any is made."""
 
     @abstractmethod
     def new_cache(self, source: Sequence[int] = ()) -> Cache:
@@ -126,6 +154,11 @@ class Runner(ABC):
         head = self.module.get_output_embeddings()
         exits = tuple(head(states[layer][0, end - feed.logits : end]) for layer in feed.exits)
         return Output(logits, exits, states[-1][0, end - feed.hidden : end] if feed.hidden else None)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for a CUDA device to finish its queue."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def _rope_switch(config: Any) -> float:

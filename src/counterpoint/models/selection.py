@@ -8,11 +8,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from counterpoint.errors import InputError, first_line
-from counterpoint.models.packed import PackedRunner
+from counterpoint.models.fused import FUSED_FAMILIES, can_fuse
+from counterpoint.models.packed import FusedRunner, PackedRunner
+from counterpoint.models.paged import PagedRunner, paging_obstacle
 from counterpoint.models.runner import Feed, Runner
 from counterpoint.models.stock import Reuse, StockRunner
 
-RunnerName = Literal["auto", "packed", "stock"]
+RunnerName = Literal["auto", "packed", "stock", "paged"]
 
 # A short probe cannot see a window that a family puts only into its mask. So a family is listed only once
 # its tests pass with prompts longer than any window.
@@ -28,8 +30,13 @@ PROBE_LENGTH = sum(PROBE_CHUNKS)
 
 
 @torch.inference_mode()
-def choose_runner(module: PreTrainedModel, wanted: RunnerName, sample: Sequence[int]) -> Runner:
-    """`sample` is a few tokens of ordinary text."""
+def choose_runner(
+    module: PreTrainedModel, wanted: RunnerName, sample: Sequence[int], *, plain_weights: bool
+) -> Runner:
+    """`sample` is a few tokens of ordinary text.
+
+    `plain_weights` says that the model is ours to rearrange, and that its layers are ordinary linear ones.
+    """
     tokens = [sample[index % len(sample)] for index in range(2 * PROBE_LENGTH)]
     texts = [tokens[:PROBE_LENGTH], tokens[: PROBE_LENGTH - 1 : -1]]
     try:
@@ -40,6 +47,14 @@ def choose_runner(module: PreTrainedModel, wanted: RunnerName, sample: Sequence[
         ) from error
 
     obstacle = "it was asked for" if wanted == "stock" else _packing_obstacle(module)
+    fuses = plain_weights and obstacle is None and can_fuse(module)
+    if wanted == "paged":
+        return _paged(module, fuses, texts, expected)
+    if fuses and _probe(fused := FusedRunner(module), texts, expected) is None:
+        fused.reason = (
+            f"{_family(module)} is a supported family, and the fused pass matched its logits at load"
+        )
+        return fused
     if obstacle is None:
         packed = PackedRunner(module)
         obstacle = _probe(packed, texts, expected)
@@ -51,6 +66,8 @@ def choose_runner(module: PreTrainedModel, wanted: RunnerName, sample: Sequence[
         raise InputError(f"The packed runner cannot take this model: {obstacle}. Use runner auto or stock.")
 
     for reuse in Reuse:
+        if reuse is Reuse.CHUNKS and _chunks_unproven(module):
+            continue
         stock = StockRunner(module, reuse)
         failure = _probe(stock, texts, expected)
         if failure is None:
@@ -60,6 +77,35 @@ def choose_runner(module: PreTrainedModel, wanted: RunnerName, sample: Sequence[
         f"{type(module).__name__} cannot write text from left to right: given a text in parts, {failure}. "
         "Use a causal language model, in float32 or bfloat16."
     )
+
+
+def _paged(module: PreTrainedModel, fuses: bool, texts: list[list[int]], expected: list[Tensor]) -> Runner:
+    families = ", ".join(sorted(FUSED_FAMILIES))
+    obstacle = f"it takes only {families}, unquantised, loaded by name onto one device"
+    if fuses and not (obstacle := paging_obstacle(module) or ""):
+        paged = PagedRunner(module)
+        if not (obstacle := _probe(paged, texts, expected) or ""):
+            paged.reason = "it was asked for, and the logits matched at load"
+            return paged
+    raise InputError(f"The paged runner cannot take this model: {obstacle}. Use runner auto.")
+
+
+def _chunks_unproven(module: PreTrainedModel) -> bool:
+    """Whether feeding a cache several tokens could go wrong in a way that the probe cannot see.
+
+    Such a model gets its prompt whole and then single tokens, exactly as in transformers' `generate`.
+    """
+    config = module.config.get_text_config(decoder=True)
+    # These choose which keys to keep only once the text is longer than any probe.
+    selective = any(getattr(config, name, None) for name in ("index_topk", "keep_window_size"))
+    # Some recurrent layers restart on a chunk, and rounding in half precision can hide that.
+    unusual = set(getattr(config, "layer_types", None) or ()) - PACKED_LAYER_TYPES - {"chunked_attention"}
+    recurrent = bool(unusual or getattr(module, "_is_stateful", False))
+    return selective or (recurrent and not _exact(module)) or config.model_type == "moshi"
+
+
+def _exact(module: PreTrainedModel) -> bool:
+    return module.dtype == torch.float32 and not getattr(module, "is_quantized", False)
 
 
 def _family(module: PreTrainedModel) -> str:
@@ -84,7 +130,7 @@ def _uncached_logits(module: PreTrainedModel, text: list[int]) -> Tensor:
     return logits
 
 
-def _probe(runner: PackedRunner | StockRunner, texts: list[list[int]], expected: list[Tensor]) -> str | None:
+def _probe(runner: Runner, texts: list[list[int]], expected: list[Tensor]) -> str | None:
     """Feeds two texts in turns, which also shows up state that a model keeps outside its cache."""
     try:
         runner.measure()
@@ -100,10 +146,9 @@ def _probe(runner: PackedRunner | StockRunner, texts: list[list[int]], expected:
     except Exception as error:
         return f"it raised {type(error).__name__}: {first_line(error)}"
     error_share = _relative_error(found, torch.cat(expected))
-    exact = runner.module.dtype == torch.float32 and not getattr(runner.module, "is_quantized", False)
-    if not error_share <= (1e-3 if exact else 0.1):
+    if not error_share <= (1e-3 if _exact(runner.module) else 0.1):
         return f"its logits were off by {error_share:.1%}"
-    runner.passes = runner.tokens_fed = 0
+    runner.reset()
     return None
 
 

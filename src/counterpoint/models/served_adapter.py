@@ -48,7 +48,7 @@ class Unadapted:
         self._parameters = [parameter for layer in self._layers for parameter in layer.parameters()]
 
     @contextmanager
-    def applied(self, start: int, end: int | None) -> Iterator[None]:
+    def applied(self, tokens: slice) -> Iterator[None]:
         """It covers the whole of any pass made inside this block."""
         trainable = [parameter.requires_grad for parameter in self._parameters]
         for layer in self._layers:

@@ -36,13 +36,14 @@ class StockCache(Cache):
         self.encoded: Any = None
         self._reserved = 0
 
-    def fork(self) -> Self:
+    def fork(self, length: int) -> Self:
         twin = type(self)(self.runner, self.source)
         twin.length, twin.tokens, twin.encoded = self.length, list(self.tokens), self.encoded
         twin.state = copy.deepcopy(self.state)
         # The copy exists already, so it is charged even past the limit. The next `reserve` then fails.
         twin._reserved = self._reserved
         self.runner.budget.used += self._reserved
+        twin.truncate(length)
         return twin
 
     def _make_room(self, total: int) -> bool:
@@ -105,7 +106,7 @@ class StockRunner(Runner):
             chunks = [[token] for token in feed.tokens]
         else:
             chunks = [list(feed.tokens)]
-        with feed.variant.applied(0, None) if feed.variant else nullcontext():
+        with feed.variant.applied(slice(None)) if feed.variant else nullcontext():
             results = [self._forward(cache, chunk, feed) for chunk in chunks]
         logits = torch.cat([logits for logits, _ in results])
         states = None
@@ -117,10 +118,9 @@ class StockRunner(Runner):
         keeps_state = self.reuse is not Reuse.NEVER
         start = cache.length if keeps_state else 0
         kept = min(max(feed.logits, 1), len(tokens))
-        optional = {
-            "logits_to_keep": kept,
-            "position_ids": torch.arange(start, start + len(tokens), device=self.device)[None],
-        }
+        optional: dict[str, Any] = {"logits_to_keep": kept}
+        if keeps_state:
+            optional["position_ids"] = torch.arange(start, start + len(tokens), device=self.device)[None]
         arguments: dict[str, Any] = {name: optional[name] for name in optional if name in self._arguments}
         if cache.state is not None:
             arguments[self._cache_argument] = cache.state

@@ -1,0 +1,69 @@
+"""Reuses the cache of any text that begins as a new one does, whether it is finished or still running."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from counterpoint.engine.lane import Lane
+
+# Fewer tokens than this are quicker to compute than to look up.
+WORTH_REUSING = 8
+MAX_ENTRIES = 256
+
+
+def shared_length(lane: Lane, other: Lane) -> int:
+    """How many of `lane`'s first tokens could come from `other`'s cache, once that has caught up."""
+    runner = lane.runner
+    if other is lane or other.runner is not runner or other.variant is not lane.variant or other.lender:
+        return 0
+    if max(len(lane.tokens), len(other.tokens)) > runner.rope_switch:
+        return 0
+    return min(_common(lane.tokens, other.tokens), lane.reusable)
+
+
+def _common(first: Sequence[int], second: Sequence[int]) -> int:
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
+class PrefixStore:
+    """The caches of finished texts. They count against the KV budget, and are the first to give way."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.entries: list[Lane] = []  # least recently used first
+
+    def keep(self, lanes: Iterable[Lane]) -> None:
+        """Takes over these lanes' caches. They stay even if they alone pass the limit."""
+        kept = 0
+        for lane in lanes:
+            if self.limit and lane.runner.forks_freely and lane.cached >= WORTH_REUSING:
+                entry = Lane(lane.runner, lane.tokens[: lane.cached], lane.variant)
+                entry.cache, lane.cache = lane.cache, None
+                for old in [old for old in self.entries if shared_length(old, entry) == old.cached]:
+                    self.entries.remove(old)
+                    old.release()
+                self.entries.append(entry)
+                kept += 1
+        while (
+            kept
+            and len(self.entries) > kept
+            and (len(self.entries) > MAX_ENTRIES or self.size() > self.limit)
+        ):
+            self.evict()
+
+    def touch(self, lane: Lane) -> None:
+        if lane in self.entries:
+            self.entries.remove(lane)
+            self.entries.append(lane)
+
+    def evict(self) -> bool:
+        if not self.entries:
+            return False
+        self.entries.pop(0).release()
+        return True
+
+    def size(self) -> int:
+        """The bytes that no running text also holds."""
+        caches = [entry.cache for entry in list(self.entries)]
+        holders = Counter(block for cache in caches if cache for block in cache.blocks)
+        return sum(block.size for block, count in holders.items() if count == block.owners)

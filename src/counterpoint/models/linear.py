@@ -1,0 +1,134 @@
+"""Linear layers laid out for passes of a few rows."""
+
+import ctypes
+import math
+import mmap
+import sys
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+Quantization = Literal["int8"]
+TYPICAL_ROWS = 4
+
+
+class Linear(nn.Module):
+    """The portable form."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.out_features, self.in_features = weight.shape
+        self._bias = None if bias is None else bias.detach().clone()
+        self._store(weight.detach())
+
+    def _store(self, weight: Tensor) -> None:
+        self._weight = weight
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        # A chunk in the middle of a prompt wants no logits, and the packed kernels take no empty input.
+        if not inputs.numel():
+            return inputs.new_empty(*inputs.shape[:-1], self.out_features)
+        return self._multiply(inputs)
+
+    def _multiply(self, inputs: Tensor) -> Tensor:
+        return nn.functional.linear(inputs, self._weight, self._bias)
+
+
+class PrepackedLinear(Linear):
+    """In oneDNN's blocked layout, on which a few rows cost little more than one."""
+
+    def _store(self, weight: Tensor) -> None:
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), TYPICAL_ROWS)
+
+    def _multiply(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = torch.ops.mkldnn._linear_pointwise.default(
+            inputs, self._weight, self._bias, "none", [], ""
+        )
+        return outputs
+
+
+class HalfStoredLinear(Linear):
+    """Float32 arithmetic on weights kept in 16 bits, which halves what a step reads from memory.
+
+    It is for weights that came from a 16-bit checkpoint, and so lose nothing.
+    """
+
+    def _store(self, weight: Tensor) -> None:
+        scale = _half_scale(weight)
+        self._unscale = torch.tensor(1 / scale)
+        self._packed = torch.ops.quantized.linear_prepack_fp16((weight * scale).contiguous(), self._bias)
+
+    def _multiply(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = torch.ops.quantized.linear_dynamic_fp16.default(
+            inputs * self._unscale, self._packed
+        )
+        return outputs
+
+
+Layout = Callable[[Tensor, Tensor | None], Linear]
+
+
+def _half_scale(weight: Tensor) -> float:
+    """The power of two that takes the largest weight to the top of float16's range."""
+    largest = max(abs(float(bound)) for bound in weight.detach().aminmax())
+    return math.ldexp(1, min(15 - math.frexp(largest)[1], 40))
+
+
+def fits_half(weight: Tensor) -> bool:
+    """Only weights over 2**29 times smaller than the largest may round, by less than a float32 sum does."""
+    scale = _half_scale(weight)
+    scaled = (rows * scale for rows in weight.detach().split(1024))
+    return all((rows.half().float() - rows).abs().max() <= 2**-25 for rows in scaled)
+
+
+def _for_x86(weight: Tensor, bias: Tensor | None) -> Linear:
+    has_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm")
+    if has_fbgemm and hasattr(torch.ops.quantized, "linear_dynamic_fp16") and fits_half(weight):
+        return HalfStoredLinear(weight, bias)
+    if hasattr(torch.ops.mkldnn, "_reorder_linear_weight") and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        return PrepackedLinear(weight, bias)
+    return Linear(weight, bias)
+
+
+def best_layout(module: nn.Module) -> Layout:
+    # The operators are private, so each is looked for. Their gain has been measured only on x86.
+    on_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    in_float32 = all(weight.is_cpu and weight.dtype == torch.float32 for weight in module.parameters())
+    return _for_x86 if on_x86 and in_float32 else Linear
+
+
+def weight_and_bias(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
+    """The weight is [outputs, inputs], whichever way the layer stores it."""
+    weight, bias = layer.get_parameter("weight"), layer.bias
+    assert isinstance(bias, Tensor | None)
+    return weight.T if isinstance(layer, Conv1D) else weight, bias
+
+
+def relayout(module: PreTrainedModel, layout: Layout) -> None:
+    """Replaces the layers one at a time, so that each original is freed before the next is copied."""
+    head = module.get_output_embeddings()
+    for name in [name for name, child in module.named_modules() if type(child) in (nn.Linear, Conv1D)]:
+        old = module.get_submodule(name)
+        new = layout(*weight_and_bias(old))
+        module.set_submodule(name, new)
+        if old is not head:  # the head's weight may be the embedding's
+            give_up_weight(old, new)
+
+
+def give_up_weight(old: nn.Module, new: Linear) -> None:
+    """Takes the weight from a layer that `new` replaces, and returns its pages to the system.
+
+    Dropping the tensor is not enough. A checkpoint's mapped file stays resident while any tensor in it lives,
+    which would double the memory of a float32 model.
+    """
+    weight = old.get_parameter("weight")
+    del old.weight
+    if sys.platform == "linux" and type(new) is not Linear and weight.is_cpu and weight.is_contiguous():
+        start = -(-weight.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+        size = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        if size > 0:
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
