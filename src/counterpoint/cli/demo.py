@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from counterpoint.cli import shared
-from counterpoint.cli.trace import shade
+from counterpoint.cli.trace import shaded
 from counterpoint.completion import Completion
 from counterpoint.request import Request
 
@@ -87,7 +87,7 @@ def _compare(llm: "LLM", method: "Method", requests: Sequence[Request]) -> Table
     batch = [replace(request, method=own, trace=True) for request in requests for own in ("plain", method)]
     # Streams, because they run as one batch and yet raise if a request fails.
     streams = [llm.stream(request) for request in batch]
-    answers = [_shaded(piece.completion) for stream in streams for piece in stream if piece.completion]
+    answers = [_answer(piece.completion) for stream in streams for piece in stream if piece.completion]
     table = Table(box=box.SQUARE, show_lines=True, expand=True)
     for heading in ("input", "plain", method.name):
         table.add_column(heading, ratio=1)
@@ -99,8 +99,8 @@ def _compare(llm: "LLM", method: "Method", requests: Sequence[Request]) -> Table
     return table
 
 
-def _shaded(completion: Completion) -> Text:
-    text = Text.assemble(*((step.text, shade(step.effect)) for step in completion.trace or []))
+def _answer(completion: Completion) -> Text:
+    text = shaded(completion.trace or [])
     # The trace also holds the token that stopped the answer.
     text = text[len(completion.text) - len(completion.text.lstrip()) : len(completion.text)]
     return text + "…" if completion.finish_reason == "length" else text

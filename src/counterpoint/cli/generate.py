@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich.console import Console
 
 from counterpoint.cli import shared
-from counterpoint.cli.trace import show_trace
+from counterpoint.cli.trace import shaded, show_trace
 from counterpoint.errors import CounterpointWarning, InputError
 from counterpoint.options import read_options
 from counterpoint.request import Request
@@ -130,23 +131,26 @@ def generate(
         quantization=quantization,
         speculation=speculation,
     )
+    console = Console(highlight=False)
     with llm.stream(request) as stream:
         for name, choice in llm.runners.items():
             print(f"Runner for {name}: {choice}", file=sys.stderr)
         for piece in stream:
-            if not as_json:
+            if as_json:
+                continue
+            if trace:
+                console.print(shaded(piece.trace), end="", soft_wrap=True)
+            else:
                 print(piece.reasoning, end="", file=sys.stderr, flush=True)
-                if not trace:
-                    print(piece, end="", flush=True)
+                print(piece, end="", flush=True)
     completion = stream.completion
     assert completion is not None
     if as_json:
         print(json.dumps(completion.to_dict() | {"runner": llm.runner.name}, ensure_ascii=False))
         return
-    if trace:
-        show_trace(completion)
-    else:
-        print(flush=True)
+    print(flush=True)
+    if completion.trace:
+        show_trace(console, completion.trace)
 
     usage = completion.usage
     facts = [f"{usage.prompt_tokens} prompt tokens", f"{usage.completion_tokens} written"]

@@ -1,24 +1,27 @@
 """Shows a completion's trace in a terminal."""
 
+from collections.abc import Iterable
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from counterpoint.completion import Completion
+from counterpoint.completion import TraceStep
 
 # The least effect for each shade, strongest first.
 SHADES = ((0.5, "bold white on red3"), (0.2, "black on orange1"), (0.05, "black on khaki1"))
 
 
-def shade(effect: float) -> str:
+def _shade(effect: float) -> str:
     return next((style for least, style in SHADES if effect >= least), "")
 
 
-def show_trace(completion: Completion) -> None:
-    steps = completion.trace or []
-    console = Console(highlight=False)
-    console.print(Text.assemble(*((step.text, shade(step.effect)) for step in steps)), soft_wrap=True)
+def shaded(steps: Iterable[TraceStep]) -> Text:
+    return Text.assemble(*((step.text, _shade(step.effect)) for step in steps))
+
+
+def show_trace(console: Console, steps: Iterable[TraceStep]) -> None:
     legend = [Text.assemble(" ", (f" {least:.0%}+ ", style)) for least, style in reversed(SHADES)]
     console.print(Text.assemble("\nEffect is the share of probability that the method moved:", *legend))
 
@@ -29,7 +32,7 @@ def show_trace(completion: Completion) -> None:
     table.add_column("plain would choose")
     for step in steps:
         table.add_row(
-            Text(repr(step.text), shade(step.effect)),
+            Text(repr(step.text), _shade(step.effect)),
             "" if step.weight is None else f"{step.weight:.2f}",
             {None: "", True: "open", False: "shut"}[step.gate],
             "" if step.divergence is None else f"{step.divergence:.2f}",
