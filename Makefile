@@ -28,11 +28,11 @@ test-slow: install
 
 test-full: test test-slow
 
-# The oldest transformers needs another huggingface-hub, so it has an environment of its own.
+# The oldest transformers needs another huggingface-hub, so it has an environment of its own, with no extras.
 .venv-oldest/installed: pyproject.toml constraints-oldest.txt
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python -m pip install --quiet --constraint constraints-oldest.txt --editable ".[dev]"
+	.venv-oldest/bin/python -m pip install --quiet --constraint constraints-oldest.txt --editable ".[test]"
 	touch $@
 
 test-oldest: .venv-oldest/installed
-	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest $(QUICK_TESTS)
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest $(QUICK_TESTS) --ignore tests/extras

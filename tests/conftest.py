@@ -1,3 +1,4 @@
+import shutil
 import sys
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -75,6 +76,21 @@ def untuned(kit):
 @pytest.fixture(scope="session")
 def chat_llm(kit):
     return LLM(kit.model, tiny.byte_tokenizer(tiny.CHAT_TEMPLATE))
+
+
+@pytest.fixture(scope="session")
+def chat_folder(kit, tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("chat"), kit.model, tiny.byte_tokenizer(tiny.CHAT_TEMPLATE))
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert chromium, "These tests need Chromium on the PATH."
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture(autouse=True)

@@ -91,7 +91,7 @@ def test_rows_are_chosen_by_length_and_can_share_a_document(kit, data):
         (None, ["--method", "cad", "--no-context"], "has no context"),
         (None, ["--random-weights"], "Leave out the data file"),
         ('{"question": "a"}\n{"question": ', [], "line 2: not JSON"),
-        ('{"text": "a"}', [], "line 1: The request needs a question"),
+        ('{"note": "a"}', [], "line 1: it has no question"),
     ],
 )
 def test_a_mistake_exits_with_2(cli, kit, data, text, flags, message):

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from counterpoint.completion import Completion, Piece, TokenLogprobs, TraceStep, Usage
+    from counterpoint.completion import Completion, Piece, Score, TokenLogprobs, TraceStep, Usage
     from counterpoint.errors import (
         CounterpointError,
         CounterpointWarning,
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
         parse_method,
     )
     from counterpoint.prompts.templates import Template
-    from counterpoint.request import Request
+    from counterpoint.request import Query, Request, TokenQuery
     from counterpoint.stream import Stream
 
 # Imported on first use, so that `counterpoint --help` does not wait for torch.
@@ -57,10 +57,13 @@ __all__ = [
     "Plain",
     "PromptTooLongError",
     "Proxy",
+    "Query",
     "Request",
+    "Score",
     "Stream",
     "Template",
     "TokenLogprobs",
+    "TokenQuery",
     "TraceStep",
     "Usage",
     "extract",

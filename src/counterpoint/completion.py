@@ -35,6 +35,10 @@ class TraceStep:
     plain_token_id: int
     """What plain decoding would have chosen here, with the same options and seed."""
     plain_text: str
+    confidence: float
+    """The probability of the main branch's best token."""
+    rank_correlation: float
+    """Spearman's rho between the main branch's ranks of its 20 best tokens and the method's."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,20 @@ class Completion:
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+
+@dataclass(frozen=True)
+class Score:
+    """How likely one given continuation is under a method."""
+
+    logprob: float
+    tokens: int
+    greedy: bool
+    """Whether greedy decoding would write exactly this."""
+    gates_opened: int | None
+    """At how many tokens the gate was open, for a method that has one."""
+    confidences: list[float]
+    """The probability of the main branch's best token, at each position."""
 
 
 class Piece(str):

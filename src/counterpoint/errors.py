@@ -1,5 +1,9 @@
 """What Counterpoint raises and warns of."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from pydantic import ValidationError
 
 
@@ -31,3 +35,35 @@ def invalid_value(name: str, value: object, error: ValidationError) -> InputErro
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, whose message may run to pages."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, CounterpointError) else f"{type(error).__name__}: {error}"
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, CounterpointWarning, stacklevel=3)
+
+
+def warn_of_idle_gate(method: str) -> None:
+    warn(f"The gate of {method} never opened, so the base had no say. A higher threshold opens it.")
+
+
+@contextmanager
+def needing_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Goes around the imports of an optional part."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"{purpose} needs the {extra} extra, and {error.name} is not installed. In a checkout, run "
+            f"pip install '.[{extra}]'."
+        ) from None
+
+
+@contextmanager
+def writing(path: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error

@@ -6,18 +6,19 @@ import os
 import typing
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Unpack, overload
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from counterpoint.completion import Completion, Usage
+from counterpoint.completion import Completion, Score, Usage
 from counterpoint.engine.decoding import Decoding
 from counterpoint.engine.engine import Engine
 from counterpoint.engine.job import Job
-from counterpoint.errors import CounterpointError, CounterpointWarning, InputError
+from counterpoint.engine.scoring import Scoring
+from counterpoint.errors import CounterpointWarning, InputError, describe, warn_of_idle_gate
 from counterpoint.library import Library
 from counterpoint.methods import Method, parse_method
 from counterpoint.models.budget import read_size
@@ -27,7 +28,7 @@ from counterpoint.models.selection import RunnerName
 from counterpoint.options import Options, read_options
 from counterpoint.planning import Planner
 from counterpoint.prompts.templates import Template
-from counterpoint.request import Message, Request
+from counterpoint.request import Message, Query, Request, TokenQuery
 from counterpoint.stream import Stream
 
 
@@ -41,6 +42,8 @@ class Arguments(Options, total=False):
     messages: Sequence[Message] | None
     prompt: str | None
     contrast_prompt: str | None
+    context_between: Sequence[tuple[str, str]] | None
+    context_in_tools: bool | None
     chat: bool | None
     method: str | Method | None
 
@@ -127,6 +130,10 @@ class LLM:
         return self._library.main.tokenizer
 
     @property
+    def has_encoder(self) -> bool:
+        return self._library.main.has_encoder
+
+    @property
     def runner(self) -> RunnerChoice:
         """Which runner the model is on, and why."""
         return self.runners[self._library.main.name]
@@ -160,6 +167,13 @@ class LLM:
         """Frees the caches that were kept from finished requests."""
         self._engine.clear_prefixes()
 
+    def prepare(self, method: str | Method) -> int | None:
+        """Loads the models and adapters that a method names, or raises why it cannot run on this model.
+
+        Returns the smallest window among its branches, in tokens.
+        """
+        return self._planner.prepare(parse_method(method))
+
     @overload
     def generate(  # type: ignore[overload-overlap]
         self, request: str | Request | None = None, /, **arguments: Unpack[Arguments]
@@ -191,15 +205,21 @@ class LLM:
             _warn_of_idle_gates([job.completion])
             return job.completion
 
-        plans = [self._plan_or_fail(item, arguments) for item in request]
-        self._run([plan for plan in plans if isinstance(plan, Decoding)])
-        completions = [_outcome(plan) if isinstance(plan, Decoding) else plan for plan in plans]
+        completions = list(self.generate_each(request, **arguments))
         if failures := [(index, item.error) for index, item in enumerate(completions) if item.error]:
             index, error = failures[0]
             message = f"{len(failures)} of {len(completions)} requests failed. At index {index}: {error}"
             warnings.warn(message, CounterpointWarning, stacklevel=2)
         _warn_of_idle_gates(completions)
         return completions
+
+    def generate_each(
+        self, requests: Iterable[str | Request], /, **arguments: Unpack[Arguments]
+    ) -> Iterator[Completion]:
+        """Yields each request's result in order, reading only a little ahead. A failure has an `error`."""
+        _check_arguments(arguments)
+        plans = self._engine.in_order(self._plan_or_fail(item, arguments) for item in requests)
+        return (_outcome(plan) if isinstance(plan, Decoding) else plan for plan in plans)
 
     def stream(self, request: str | Request | None = None, /, **arguments: Unpack[Arguments]) -> Stream:
         """Yields one answer in pieces, which join to `generate`'s text. Open streams are batched together."""
@@ -224,7 +244,32 @@ class LLM:
         self._run([job])
         if job.error:
             raise job.error
-        return [continuation.score for continuation in job.continuations]
+        return [score.logprob for score in job.scores]
+
+    def score_each(
+        self,
+        queries: Iterable[Query | TokenQuery],
+        /,
+        *,
+        mask_floor: float | None = None,
+        **arguments: Unpack[Arguments],
+    ) -> Iterator[list[Score] | Exception]:
+        """Scores many queries in one batch. Yields each one's scores in order, or the error that it met."""
+        _check_arguments(arguments)
+
+        def plan(query: Query | TokenQuery) -> Scoring | Exception:
+            try:
+                if isinstance(query, TokenQuery):
+                    return self._planner.scoring(
+                        _as_request(Request(prompt=""), arguments), query, mask_floor
+                    )
+                request = _as_request(query.request, arguments)
+                return self._planner.scoring(request, query.continuations, mask_floor)
+            except Exception as error:
+                return error
+
+        plans = self._engine.in_order(map(plan, queries))
+        return (job.error or job.scores if isinstance(job, Scoring) else job for job in plans)
 
     def _plan_or_fail(self, item: object, arguments: Arguments) -> Decoding | Completion:
         try:
@@ -271,8 +316,7 @@ def _outcome(job: Decoding) -> Completion:
 
 
 def _failed(method: object, error: Exception) -> Completion:
-    message = str(error) if isinstance(error, CounterpointError) else f"{type(error).__name__}: {error}"
-    return Completion("", [], "error", str(method), Usage(), error=message)
+    return Completion("", [], "error", str(method), Usage(), error=describe(error))
 
 
 def _warn_of_idle_gates(completions: Iterable[Completion]) -> None:
@@ -281,5 +325,4 @@ def _warn_of_idle_gates(completions: Iterable[Completion]) -> None:
         if completion.gate_rate is not None:
             rates[completion.method].append(completion.gate_rate)
     for method in (method for method, own in rates.items() if not any(own)):
-        message = f"The gate of {method} never opened, so the base had no say. A higher threshold opens it."
-        warnings.warn(message, CounterpointWarning, stacklevel=3)
+        warn_of_idle_gate(method)

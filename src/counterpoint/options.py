@@ -26,6 +26,7 @@ class Options(TypedDict, total=False):
     stop_token_ids: Sequence[int] | None
     beams: int | None
     length_penalty: float | None
+    first_line: bool | None
     ignore_eos: bool | None
     truncate: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
@@ -51,6 +52,7 @@ class DecodingOptions(BaseModel):
     stop_token_ids: tuple[Annotated[int, Field(ge=0)], ...] = ()
     beams: int = Field(default=1, ge=1, le=MAX_BEAMS)
     length_penalty: float = Field(default=1.0, ge=-20, le=20)
+    first_line: bool = False
     ignore_eos: bool = False
     truncate: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)

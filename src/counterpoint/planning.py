@@ -21,10 +21,10 @@ from counterpoint.methods.base import Lookahead
 from counterpoint.models.budget import show_size
 from counterpoint.options import DecodingOptions, check_combination, read_options
 from counterpoint.prompts.builder import check_template_fields
-from counterpoint.prompts.continuations import split_continuations
+from counterpoint.prompts.continuations import given_tokens, split_continuations
 from counterpoint.prompts.fitting import Reader, fit_prompts
 from counterpoint.prompts.templates import find_template
-from counterpoint.request import Request
+from counterpoint.request import Request, TokenQuery, is_list_of
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,36 @@ def choose_method(request: Request) -> Method:
     if request.method is None:
         return AdaCAD() if request.has_context else Plain()
     return parse_method(request.method)
+
+
+def outline_branches(method: Method) -> tuple[Branch, ...]:
+    """A method's branches on a model that every method accepts, to see what they name before any loads."""
+    return method.prepare(Setting(layers=1024, serves_adapter=True)).branches()
+
+
+def needs_context(branches: Sequence[Branch]) -> bool:
+    return any(branch.context is not True for branch in branches)
+
+
+def check_request(request: Request) -> Method:
+    """Refuses what no model could run."""
+    method = choose_method(request)
+    check_options(method, read_options(request.options))
+    _check_has_context(method, outline_branches(method), request)
+    return method
+
+
+def _check_has_context(method: Method, branches: Sequence[Branch], request: Request) -> None:
+    if needs_context(branches) and not request.has_context:
+        raise InputError(
+            f"{method.name} contrasts a prompt with and without its context, and this request has no "
+            "context. Give a context or a contrast_prompt, or use plain."
+        )
+
+
+def check_scores(method: Method) -> None:
+    if isinstance(method, Lookahead):
+        raise InputError(f"{method.name} gives no scores, so it cannot score text. Use another method.")
 
 
 def check_options(method: Method, options: DecodingOptions) -> None:
@@ -120,15 +150,18 @@ class Planner:
             return LookaheadSearch(lanes, brief)
         return BeamSearch(lanes, brief) if options.beams > 1 else Generation(lanes, brief)
 
-    def scoring(self, request: Request, continuations: Sequence[str], mask_floor: float | None) -> Scoring:
+    def prepare(self, method: Method) -> int | None:
+        cast = self._cast(Request(prompt="", contrast_prompt=""), method, DecodingOptions(), scoring=False)
+        return min((reader.window for reader in cast.readers if reader.window), default=None)
+
+    def scoring(
+        self, request: Request, continuations: Sequence[str] | TokenQuery, mask_floor: float | None
+    ) -> Scoring:
         chosen = choose_method(request)
-        if isinstance(chosen, Lookahead):
-            raise InputError(f"{chosen.name} gives no scores, so it cannot score text. Use another method.")
+        check_scores(chosen)
         if unused := sorted(request.options.keys() - {"truncate", "chat_template_kwargs"}):
             raise InputError(f"{unused[0]} applies to generation, not to scoring. Leave it out.")
-        if isinstance(continuations, str) or not (
-            isinstance(continuations, Sequence) and all(isinstance(text, str) for text in continuations)
-        ):
+        if not (isinstance(continuations, TokenQuery) or is_list_of(continuations, str)):
             raise InputError('The continuations must be a list of strings, such as [" yes", " no"].')
         if mask_floor is not None and not (
             isinstance(mask_floor, int | float) and -math.inf < mask_floor <= 0
@@ -136,14 +169,17 @@ class Planner:
             raise InputError(f"mask_floor cannot be {mask_floor!r}. Give a log-probability, such as -20.")
         options = read_options(request.options)
         cast = self._cast(request, chosen, options, scoring=True)
-        prompts, targets = split_continuations(
-            request,
-            cast.readers,
-            cast.template_arguments,
-            continuations,
-            truncate=options.truncate,
-            has_encoder=self._main.has_encoder,
-        )
+        if isinstance(continuations, TokenQuery):
+            prompts, targets = given_tokens(request, cast.readers, continuations, self._main.has_encoder)
+        else:
+            prompts, targets = split_continuations(
+                request,
+                cast.readers,
+                cast.template_arguments,
+                continuations,
+                truncate=options.truncate,
+                has_encoder=self._main.has_encoder,
+            )
         lanes = self._lanes(cast, prompts)
         for tokens in targets:
             self._check_tokens(tokens, self._main.vocabulary_size, self._main.name)
@@ -163,12 +199,7 @@ class Planner:
         )
         method = method.prepare(setting)
         branches = method.branches()
-        contrasts_context = any(branch.context is not True for branch in branches)
-        if contrasts_context and not request.has_context:
-            raise InputError(
-                f"{method.name} contrasts a prompt with and without its context, and this request has no "
-                "context. Give a context or a contrast_prompt, or use plain."
-            )
+        _check_has_context(method, branches, request)
         if isinstance(method, Lookahead) or any(branch.exits for branch in branches):
             main.check_hidden_states(method.name, through_head=not isinstance(method, Lookahead))
         if any(branch.borrows_cache for branch in branches) and not main.runner.lends_caches:
@@ -179,7 +210,7 @@ class Planner:
         if options.chat_template_kwargs and not self._library.builder.is_chat(request):
             raise InputError("chat_template_kwargs is set, but this request uses no chat template. Drop it.")
         # Reasoning quotes the context, and the context-free branch would then read it too.
-        thinking = {"enable_thinking": False} if contrasts_context else {}
+        thinking = {"enable_thinking": False} if needs_context(branches) else {}
         weights = [self._library.weights(branch) for branch in branches]
         return Cast(method, branches, weights, thinking | options.chat_template_kwargs)
 

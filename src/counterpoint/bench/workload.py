@@ -1,20 +1,18 @@
 """The requests that a benchmark times."""
 
-import json
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
-from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from counterpoint.datasets.rows import Row
+from counterpoint.datasets.source import Source
 from counterpoint.errors import InputError
 from counterpoint.planning import choose_method
 from counterpoint.request import Request
 
-FIELDS = ("question", "context", "topic", "prompt", "contrast_prompt")
 BARE_PROMPT_TOKENS = 20
 
 
@@ -28,44 +26,27 @@ class Selection:
     max_chars: int | None
 
 
-def read_requests(path: Path, selection: Selection) -> list[Request]:
-    try:
-        with path.expanduser().open(encoding="utf-8-sig") as lines:
-            found = (
-                _request(path, number, line, selection)
-                for number, line in enumerate(lines, 1)
-                if line.strip()
-            )
-            fitting = (request for request in found if _fits(request, selection))
-            requests = list(islice(fitting, selection.skip, selection.skip + selection.count))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as JSON Lines in UTF-8.") from None
+def read_requests(source: Source, selection: Selection) -> list[Request]:
+    found = (_request(row, selection) for row in source)
+    fitting = (request for request in found if _fits(request, selection))
+    requests = list(islice(fitting, selection.skip, selection.skip + selection.count))
     if len(requests) < selection.count:
         raise InputError(
-            f"{path} has {len(requests)} fitting rows after --skip, and {selection.count} are needed, one of "
-            "them for the warm-up. Lower --requests, or widen --min-chars and --max-chars."
+            f"{source.name} has {len(requests)} fitting rows after --skip, and {selection.count} are needed, one "
+            "of them for the warm-up. Lower --requests, or widen --min-chars and --max-chars."
         )
     return requests
 
 
-def _request(path: Path, number: int, line: str, selection: Selection) -> Request:
+def _request(row: Row, selection: Selection) -> Request:
+    if row.error:
+        raise InputError(row.error)
     try:
-        row = json.loads(line)
-        if not isinstance(row, dict):
-            raise InputError("Expected a JSON object.")
-        named = {key.strip().lower(): value for key, value in row.items()}
-        fields: dict[str, Any] = {name: named.get(name) for name in FIELDS}
-        if not selection.use_context:
-            fields["context"] = fields["contrast_prompt"] = None
-        only_a_document = fields["context"] and not (fields["question"] or fields["prompt"])
-        request = Request(**fields, template=selection.template or ("summary" if only_a_document else None))
+        request = row.worded_request(template=selection.template)
+        request = request if selection.use_context else request.without_context()
         choose_method(request)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {number}: not JSON ({error.msg}). Give one object a line.") from None
     except InputError as error:
-        raise InputError(f"{path}, line {number}: {error}") from None
+        raise InputError(f"{row.place}: {error}") from None
     return request
 
 

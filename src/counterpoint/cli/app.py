@@ -10,15 +10,20 @@ from typing import Annotated
 import typer
 
 from counterpoint.cli.bench import bench
+from counterpoint.cli.build import build
 from counterpoint.cli.demo import demo
+from counterpoint.cli.evaluate import evaluate, harness
 from counterpoint.cli.extract import extract
 from counterpoint.cli.generate import generate
 from counterpoint.cli.methods import methods
+from counterpoint.cli.raters import ratings, sheet
+from counterpoint.cli.run import run
 from counterpoint.errors import CounterpointError, InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, generate, extract, methods, bench):
-    app.command()(command)
+for command in (demo, generate, extract, run, evaluate, harness, sheet, ratings, methods, bench):
+    app.command("eval" if command is evaluate else None)(command)
+app.add_typer(build, name="build")
 
 
 def _show_version(wanted: bool) -> None:

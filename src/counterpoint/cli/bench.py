@@ -15,7 +15,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from counterpoint.cli import shared
+from counterpoint.cli import flags
+from counterpoint.datasets.source import Reading, Source
 from counterpoint.errors import InputError
 
 if TYPE_CHECKING:
@@ -34,10 +35,11 @@ def _work(help: str, *names: str, **limits: Any) -> Any:
     return typer.Option(*names, help=help, rich_help_panel="Workload", **limits)
 
 
+@flags.with_groups
 def bench(
     data: Annotated[
-        Path | None,
-        typer.Argument(help="JSON Lines with question, context or prompt. Without it, prompts are random."),
+        str | None,
+        typer.Argument(help="Requests, in any format that `run` reads. Without it, prompts are random."),
     ] = None,
     model: Annotated[str, typer.Option(help="A hub id or a folder.")] = "HuggingFaceTB/SmolLM2-360M-Instruct",
     method: Annotated[
@@ -50,7 +52,7 @@ def bench(
             "loop for cd, or generate with prompt lookup. Or stock: the same method with none of our tuning."
         ),
     ] = None,
-    method_files: shared.MethodFiles = None,
+    method_files: flags.MethodFiles = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
     requests: Annotated[int, _work("How many requests to time.", min=1)] = 4,
     max_tokens: Annotated[int, _work("Tokens to write for each. EOS is ignored.", min=1)] = 64,
@@ -68,18 +70,11 @@ def bench(
     ] = None,
     prompt_tokens: Annotated[int, _work("The length of the random prompts.", min=1)] = 512,
     random_weights: Annotated[
-        bool, shared.model_flag("Read only the model's config, which may be a file.", "--random-weights")
+        bool, flags.model_flag("Read only the model's config, which may be a file.", "--random-weights")
     ] = False,
-    revision: shared.Revision = None,
-    dtype: shared.Dtype = None,
-    device: shared.Device = None,
-    device_map: shared.DeviceMap = None,
-    max_model_len: shared.MaxModelLen = None,
-    kv_memory: shared.KVMemory = None,
-    trust_remote_code: shared.TrustRemoteCode = False,
-    runner: shared.Runner = "auto",
-    quantization: shared.Quantization = None,
-    speculation: shared.Speculation = True,
+    *,
+    files: flags.Files,
+    arguments: flags.Loading,
 ) -> None:
     """Time Counterpoint and its peers in turns, in one run."""
     if data and random_weights:
@@ -102,10 +97,11 @@ def bench(
     for spec in method or []:
         parse_method(spec)
     selection = workload.Selection(requests + 1, skip, template, not no_context, min_chars, max_chars)
-    rows = workload.read_requests(data, selection) if data else []
-    loading = LoadSettings(revision, dtype, device, shared.read_device_map(device_map), trust_remote_code)
-    engine = {"max_model_len": max_model_len, "kv_memory": kv_memory, "runner": runner, "max_batch": batch}
-    engine |= {"quantization": quantization, "speculation": speculation}
+    rows = workload.read_requests(Source(data, Reading(**files.given())), selection) if data else []
+    engine: dict[str, Any] = arguments.given() | {"max_batch": batch}
+    loading = LoadSettings(
+        **{name: engine.pop(name) for name in LoadSettings.__dataclass_fields__ if name in engine}
+    )
 
     with tempfile.TemporaryDirectory() as folder:
         if random_weights:

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from counterpoint.cli import shared
+from counterpoint.cli import flags
 from counterpoint.cli.trace import shaded
 from counterpoint.completion import Completion
 from counterpoint.request import Request
@@ -51,7 +51,7 @@ FACTS = [
 ]
 
 
-def demo(dtype: shared.Dtype = None, device: shared.Device = None) -> None:
+def demo(dtype: flags.Dtype = None, device: flags.Device = None) -> None:
     """Plain and contrastive answers side by side, computed live on small models."""
     console = Console(highlight=False)
     console.print(

@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from counterpoint.cli import shared
+from counterpoint.cli import flags
 
 
 def extract(
@@ -25,9 +25,9 @@ def extract(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an adapter in that folder.")
     ] = False,
-    base_revision: Annotated[str | None, shared.model_flag("A branch, tag or commit of the base.")] = None,
-    revision: Annotated[str | None, shared.model_flag("A branch, tag or commit of the fine-tune.")] = None,
-    trust_remote_code: shared.TrustRemoteCode = False,
+    base_revision: Annotated[str | None, flags.model_flag("A branch, tag or commit of the base.")] = None,
+    revision: Annotated[str | None, flags.model_flag("A branch, tag or commit of the fine-tune.")] = None,
+    trust_remote_code: flags.TrustRemoteCode = None,
 ) -> None:
     """Write LGCD's adapter, which takes a fine-tune back towards its base, as a PEFT folder."""
     from counterpoint.extraction.extract import extract as run
@@ -41,7 +41,7 @@ def extract(
         scope=scope,
         base_revision=base_revision,
         adapted_revision=revision,
-        trust_remote_code=trust_remote_code,
+        trust_remote_code=bool(trust_remote_code),
         overwrite=overwrite,
     )
     Console().print(_shares_by_layer(result.kept_by_matrix))

@@ -8,10 +8,10 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from counterpoint.cli import shared
+from counterpoint.cli import flags
 
 
-def methods(method_files: shared.MethodFiles = None) -> None:
+def methods(method_files: flags.MethodFiles = None) -> None:
     """List each method with its purpose, options and defaults."""
     from counterpoint.methods import known_methods, load_methods
     from counterpoint.methods.syntax import write_value

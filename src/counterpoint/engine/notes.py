@@ -7,7 +7,9 @@ from torch import Tensor
 from counterpoint.completion import Logprob, TokenLogprobs, TraceStep
 from counterpoint.engine.text import TokenTexts
 from counterpoint.methods.apply import Verdict
-from counterpoint.methods.maths import jsd
+from counterpoint.methods.maths import confidence, jsd
+
+RANKED_TOKENS = 20
 
 
 def plain_scores(verdict: Verdict, row: int) -> Tensor:
@@ -32,7 +34,17 @@ def trace_step(verdict: Verdict, row: int, token: int, plain_token: int, texts: 
         effect=min(float(moved.abs().sum()) / 2, 1.0),
         plain_token_id=plain_token,
         plain_text=texts.name(plain_token),
+        confidence=float(confidence(main[row])),
+        rank_correlation=_rank_correlation(verdict, row),
     )
+
+
+def _rank_correlation(verdict: Verdict, row: int) -> float:
+    count = min(RANKED_TOKENS, int(verdict.step.allowed[row].sum()))
+    best = plain_scores(verdict, row).topk(count).indices
+    order = verdict.ruling.scores[row][best].argsort(descending=True, stable=True).tolist()
+    squares = sum((new - old) ** 2 for new, old in enumerate(order))
+    return float(1 - 6 * squares / max(count**3 - count, 1))
 
 
 def token_logprobs(verdict: Verdict, row: int, token: int, top: int, texts: TokenTexts) -> TokenLogprobs:

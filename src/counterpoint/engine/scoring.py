@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from counterpoint.completion import Score
 from counterpoint.engine.job import Job, Steps
 from counterpoint.engine.lane import Lane
 from counterpoint.methods import Method
 from counterpoint.methods.apply import LOWEST_LOGPROB, Verdict, apply_method, no_finite_score
+from counterpoint.methods.maths import confidence
 from counterpoint.models.runner import Output
 
 # These bound the logits and the forks that are held at once.
@@ -25,6 +27,9 @@ class Continuation:
     tokens: Sequence[int]
     score: float = 0.0
     scored: int = 0
+    greedy: bool = True
+    gates_opened: int | None = None
+    confidences: list[float] = field(default_factory=list)
     state: Any = None
     lanes: list[Lane] = field(default_factory=list)
 
@@ -44,6 +49,13 @@ class Scoring(Job):
         self._vocabulary_size = vocabulary_size
         self._mask_floor = mask_floor
         self.continuations = [Continuation(tokens) for tokens in continuations]
+
+    @property
+    def scores(self) -> list[Score]:
+        return [
+            Score(item.score, len(item.tokens), item.greedy, item.gates_opened, item.confidences)
+            for item in self.continuations
+        ]
 
     def steps(self) -> Steps:
         # The prompt's last token predicts a continuation's first, so it is fed with each of them.
@@ -95,10 +107,13 @@ class Scoring(Job):
                 exits=[logits[rows] for logits in outputs[0].exits],
                 states=[item.state] * size,
             )
-            targets = torch.tensor(item.tokens[item.scored : item.scored + size])
-            item.score += float(
-                self._logprobs(verdict, targets[:, None].to(verdict.step.allowed.device)).sum()
-            )
+            tokens = item.tokens[item.scored : item.scored + size]
+            targets = torch.tensor(tokens, device=verdict.step.allowed.device)
+            item.score += float(self._logprobs(verdict, targets[:, None]).sum())
+            item.greedy = item.greedy and bool((verdict.scores.argmax(-1) == targets).all())
+            item.confidences += confidence(verdict.step.logprobs[0]).tolist()
+            if verdict.ruling.gate is not None:
+                item.gates_opened = (item.gates_opened or 0) + int(verdict.ruling.gate.sum())
             item.state = verdict.state(size - 1)
             item.scored += size
         if math.isnan(item.score):

@@ -56,8 +56,10 @@ class Detokenizer:
 
 
 class StopFinder:
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], first_line: bool = False) -> None:
         self._stops = stops
+        self._first_line = first_line
+        self._begun = False
         self._held = ""
         self.found = False
 
@@ -65,6 +67,10 @@ class StopFinder:
         """The text that is certain to come before any stop string."""
         text = self._held + text
         hits = [text.index(stop) for stop in self._stops if active and stop in text]
+        if self._first_line:
+            start = 0 if self._begun else len(text) - len(text.lstrip())
+            self._begun |= bool(text.strip())
+            hits += [text.index("\n", start)] if active and "\n" in text[start:] else []
         if hits:
             self.found, self._held = True, ""
             return text[: min(hits)]

@@ -46,7 +46,7 @@ class Transcript:
         self._stop_tokens = stop_tokens
         self._detokenizer = Detokenizer(brief.texts, brief.continues_text)
         self._splitter = ReasoningSplitter(brief.phase)
-        self._stops = StopFinder(brief.options.stop)
+        self._stops = StopFinder(brief.options.stop, brief.options.first_line)
         self._pieces: list[Piece] = []
         self._gates_opened: int | None = None
         self.finish_reason: FinishReason | None = None

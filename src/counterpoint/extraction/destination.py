@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from counterpoint.errors import InputError
+from counterpoint.errors import InputError, writing
 from counterpoint.models.adapter_folder import CONFIG, RECORD, WEIGHTS
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:
     """Refuses now what would otherwise fail after the work."""
-    with _writing(folder):
+    with writing(folder):
         if folder.exists():
             contents = {entry.name for entry in folder.iterdir()} if folder.is_dir() else {folder.name}
             if contents and not (RECORD in contents and contents <= {RECORD, CONFIG, WEIGHTS}):
@@ -34,7 +34,7 @@ def check_destination(folder: Path, overwrite: bool) -> None:
 @contextmanager
 def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
     """Yields a folder to fill, which is then renamed to `folder`."""
-    with _writing(folder):
+    with writing(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
         workspace = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
         new, old = workspace / "new", workspace / "old"
@@ -49,11 +49,3 @@ def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
             if old.exists() and not folder.exists():
                 old.rename(folder)
             shutil.rmtree(workspace)
-
-
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"Cannot write {folder}: {error.strerror}. Choose another folder.") from error

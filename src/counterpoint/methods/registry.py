@@ -1,10 +1,8 @@
 """Finds methods by name: the built-in ones, installed plugins and users' own files."""
 
 import functools
-import importlib.util
 import inspect
 import re
-import sys
 from dataclasses import MISSING, fields
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -13,6 +11,7 @@ from typing import TypeVar
 from counterpoint.errors import InputError, first_line
 from counterpoint.methods.base import Method
 from counterpoint.methods.syntax import read_spec
+from counterpoint.user_code import import_file
 
 ENTRY_POINT_GROUP = "counterpoint.methods"
 
@@ -40,19 +39,11 @@ def register(kind: M) -> M:
 
 def load_methods(path: str | Path) -> None:
     """Runs a Python file and registers the named methods that it defines."""
-    path = Path(path).expanduser()
-    spec = importlib.util.spec_from_file_location(f"counterpoint_user_{path.stem}", path)
-    if spec is None or spec.loader is None or not path.is_file():
-        raise InputError(f"{path} is not a Python file. Give the path of the .py file with your method.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise InputError(f"{path} failed to run: {type(error).__name__}: {first_line(error)}") from error
+    module = import_file(path)
     found = [
         value
         for value in vars(module).values()
-        if isinstance(value, type) and issubclass(value, Method) and value.__module__ == spec.name
+        if isinstance(value, type) and issubclass(value, Method) and value.__module__ == module.__name__
         if "name" in vars(value)
     ]
     if not found:

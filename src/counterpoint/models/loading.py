@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from counterpoint.errors import InputError
+from counterpoint.errors import InputError, needing_extra
 from counterpoint.models.hub import auto_class, find_file, loading, locate, read_config
 from counterpoint.models.served_adapter import unwrap_peft
 
@@ -27,7 +27,7 @@ class LoadSettings:
 def load_model(name: str, settings: LoadSettings) -> PreTrainedModel:
     placement = _placement(settings)
     dtype = choose_dtype(settings.dtype, placement)
-    if base := _adapter_base(name, settings):
+    if base := adapter_base(name, settings):
         return _load_adapter(name, load_model(locate(base), replace(settings, revision=None)), settings)
     config = read_config(name, settings.revision, settings.trust_remote_code)
     # Older releases of transformers default to a kernel that drops the cap without a word.
@@ -54,7 +54,7 @@ def load_model(name: str, settings: LoadSettings) -> PreTrainedModel:
 
 
 def load_tokenizer(name: str, settings: LoadSettings) -> PreTrainedTokenizerBase:
-    base = _adapter_base(name, settings)
+    base = adapter_base(name, settings)
     if base and find_file(name, "tokenizer_config.json", settings.revision) is None:
         return load_tokenizer(locate(base), replace(settings, revision=None))
     with loading(name):
@@ -64,7 +64,7 @@ def load_tokenizer(name: str, settings: LoadSettings) -> PreTrainedTokenizerBase
     return tokenizer
 
 
-def _adapter_base(name: str, settings: LoadSettings) -> str | None:
+def adapter_base(name: str, settings: LoadSettings) -> str | None:
     """The base model, if `name` holds only a PEFT adapter."""
     whole = find_file(name, "config.json", settings.revision)
     if whole or not (config := find_file(name, "adapter_config.json", settings.revision)):
@@ -77,12 +77,8 @@ def _adapter_base(name: str, settings: LoadSettings) -> str | None:
 
 
 def _load_adapter(name: str, base: PreTrainedModel, settings: LoadSettings) -> PreTrainedModel:
-    try:
+    with needing_extra("peft", f"The PEFT adapter {name}"):
         from peft import PeftModel
-    except ImportError:
-        raise InputError(
-            f"{name} is a PEFT adapter, which needs the peft extra: pip install '.[peft]' in a checkout."
-        ) from None
     with loading(name):
         module: PreTrainedModel = unwrap_peft(
             PeftModel.from_pretrained(base, name, revision=settings.revision)

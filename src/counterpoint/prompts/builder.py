@@ -8,6 +8,8 @@ from transformers import PreTrainedTokenizerBase
 
 from counterpoint.errors import InputError, first_line
 from counterpoint.prompts.encoder import TextEncoder
+from counterpoint.prompts.inline import with_passages
+from counterpoint.prompts.messages import text_messages
 from counterpoint.prompts.templates import CHAT_QUESTION, Template, find_template
 from counterpoint.request import Message, Request
 
@@ -36,7 +38,7 @@ class PromptBuilder:
         """The prompt of a question or a conversation, shielded for `TextEncoder.encode`."""
         chat = self.is_chat(request)
         if request.messages is not None:
-            return self._render(self._with_context(request.messages, context), template_arguments)
+            return self._render(self._with_context(request, context), template_arguments)
         template = find_template(request.template)
         values = {"context": context, "question": request.question or "", "topic": request.topic or ""}
         if not chat:
@@ -56,8 +58,10 @@ class PromptBuilder:
                 return token
         raise InputError(f"The prompt is empty, and {self._model_name} has no BOS or EOS. Give some text.")
 
-    def _with_context(self, messages: Sequence[Message], context: str) -> list[Message]:
-        turns: list[Message] = [_as_text(message, number) for number, message in enumerate(messages, 1)]
+    def _with_context(self, request: Request, context: str) -> list[Message]:
+        turns = text_messages(request.messages or [])
+        if request.passages:
+            return with_passages(turns, request.passages, context)
         if context:
             asked = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
             if not asked:
@@ -99,16 +103,3 @@ def check_template_fields(request: Request, template: Template) -> None:
             )
     if template.summary and not request.context_text:
         raise InputError("A summary needs a document. Give it as the context.")
-
-
-def _as_text(message: Message, number: int) -> Message:
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(message.get("role"), str) or not isinstance(content, str):
-        raise InputError(f"Message {number} needs a role and text content. Images and audio are not read.")
-    return {**message, "content": content}

@@ -5,7 +5,7 @@ from typing import Any
 
 from counterpoint.errors import InputError
 from counterpoint.prompts.fitting import Reader, check_fits, fit_prompts, prompt_tokens
-from counterpoint.request import Request
+from counterpoint.request import Request, TokenQuery, is_list_of
 
 # Tokenised after its prompt, a continuation can be a little longer than by itself.
 JOIN_TOKENS = 2
@@ -68,3 +68,18 @@ def split_continuations(
         # A continuation's last token is predicted but never fed.
         check_fits(request, reader, len(prompt), max(map(len, targets), default=1) - 1, truncating=truncate)
     return prompts, targets
+
+
+def given_tokens(
+    request: Request, readers: Sequence[Reader], query: TokenQuery, has_encoder: bool
+) -> tuple[list[list[int]], list[list[int]]]:
+    """The same for a query that is tokenised already."""
+    parts = query.prompt, query.continuation
+    if not all(is_list_of(part, int) and min(part, default=0) >= 0 for part in parts):
+        raise InputError("A TokenQuery takes two lists of token ids.")
+    tokens = list(query.prompt) or [readers[0].builder.start_token()]
+    prompts = [tokens[-(reader.branch.window or 0) :] for reader in readers]
+    for reader, prompt in zip(readers, prompts, strict=True):
+        room = 0 if has_encoder else len(query.continuation) - 1
+        check_fits(request, reader, len(prompt), room, truncating=False)
+    return prompts, [list(query.continuation)]

@@ -83,9 +83,11 @@ def check_fits(request: Request, reader: Reader, prompt: int, room: int, *, trun
 
 def _text(request: Request, reader: Reader, context: str, template_arguments: Mapping[str, Any]) -> str:
     wanted = reader.branch.context
+    passage = wanted if isinstance(wanted, str) else context if wanted else ""
     if request.prompt is None:
-        passage = wanted if isinstance(wanted, str) else context if wanted else ""
         return reader.builder.text(request, passage, template_arguments)
+    if request.passages:
+        return request.prompt_with(passage)
     if isinstance(wanted, str):
         raise InputError(
             f"The {reader.branch.name} branch puts a passage in place of the context, and a verbatim prompt "

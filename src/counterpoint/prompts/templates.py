@@ -70,11 +70,13 @@ def find_template(template: str | Template | None) -> Template:
         return TEMPLATES["qa"]
     if isinstance(template, str) and template in TEMPLATES:
         return TEMPLATES[template]
-    if not isinstance(template, str) or "{context}" not in template:
+    if not isinstance(template, str) or not _PLACEHOLDER.search(template):
         raise InputError(
             f"Unknown template {template!r:.80}. Use {', '.join(TEMPLATES)}, or your own text with "
-            "{context} in it."
+            "{context} or {question} in it."
         )
+    if "{context}" not in template:
+        return Template(f"{{context}}\n{template}", template)
     if SEPARATOR in template:
         return Template(*re.split(f" ?{SEPARATOR} ?", template, maxsplit=1))  # type: ignore[arg-type]
     lines = template.splitlines(keepends=True)

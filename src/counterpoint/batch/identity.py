@@ -1,0 +1,96 @@
+"""Fingerprints of all that decides an answer, taken without loading a model."""
+
+import ast
+import functools
+import hashlib
+import inspect
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from counterpoint.datasets.output import json_line
+from counterpoint.methods import Method
+from counterpoint.methods.base import AdapterFolder, ExtractedFrom
+from counterpoint.models.hub import find_file, locate, read_config
+from counterpoint.models.loading import LoadSettings, adapter_base
+from counterpoint.planning import outline_branches
+
+_MODEL_FILE = re.compile(
+    r".*(\.safetensors|\.bin|\.model|\.jinja|config\.json)|(tokenizer|vocab|merges|.*_tokens).*"
+)
+# The other arguments of `LLM` change how an answer is computed, and not what it is.
+_DECIDING_ARGUMENTS = ("dtype", "max_model_len", "quantization")
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json_line(value)).hexdigest()[:16]
+
+
+def model_identity(model: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """`arguments` are those of `LLM`."""
+    settings = LoadSettings(
+        arguments.get("revision"), trust_remote_code=bool(arguments.get("trust_remote_code"))
+    )
+    deciding = {name: arguments.get(name) for name in _DECIDING_ARGUMENTS}
+    return {"weights": weights_identity(model, settings), **deciding}
+
+
+def weights_identity(model: str, settings: LoadSettings | None = None) -> str:
+    """A hub model's commit, or a digest of a folder's files, wherever the folder now stands."""
+    name, settings = locate(model), settings or LoadSettings()
+    base = adapter_base(name, settings)
+    if Path(name).is_dir():
+        own = _folder_digest(Path(name))
+    else:
+        config = find_file(name, "adapter_config.json" if base else "config.json", settings.revision)
+        if config is None:
+            read_config(name, settings.revision, settings.trust_remote_code)  # raises, with the cause
+        own = config.parent.name if config else name
+    return digest([own, weights_identity(base)]) if base else own
+
+
+def method_identity(method: Method) -> dict[str, Any]:
+    uses = []
+    for branch in outline_branches(method):
+        other = branch.adapter.base if isinstance(branch.adapter, ExtractedFrom) else branch.model
+        if other:
+            uses.append(weights_identity(other))
+        if isinstance(branch.adapter, AdapterFolder):
+            uses.append(_folder_digest(Path(branch.adapter.path).expanduser()))
+    own = [kind for kind in type(method).__mro__ if issubclass(kind, Method)]
+    code = [source_digest(kind) for kind in own if not kind.__module__.startswith("counterpoint.")]
+    return {"spec": str(method), "uses": uses, "code": code}
+
+
+def source_digest(definition: Any) -> str:
+    """Covers the file around a class or function, less comments and the methods that it does not use."""
+    module = sys.modules[definition.__module__]
+    try:
+        source = Path(inspect.getfile(module)).read_bytes()
+    except (OSError, TypeError):
+        # A notebook has no file, so the compiled functions stand in for it.
+        members = vars(definition).values() if isinstance(definition, type) else [definition]
+        codes = [member.__code__ for member in members if inspect.isfunction(member)]
+        return digest([(code.co_code.hex(), code.co_names, repr(code.co_consts)) for code in codes])
+    tree = ast.parse(source)
+    named = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} | {definition.__name__}
+    methods = {
+        name for name, value in vars(module).items() if isinstance(value, type) and issubclass(value, Method)
+    }
+    kept = (node for node in tree.body if getattr(node, "name", None) not in methods - named)
+    return digest([ast.unparse(node) for node in kept])
+
+
+def _folder_digest(folder: Path) -> str:
+    files = sorted(path for path in folder.glob("*") if _MODEL_FILE.fullmatch(path.name) and path.is_file())
+    return digest(
+        [(path.name, _file_digest(path, path.stat().st_mtime_ns, path.stat().st_size)) for path in files]
+    )
+
+
+@functools.cache
+def _file_digest(path: Path, *stamp: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,1 @@
+"""Builds the data for AdaCAD's test from users' own questions."""

@@ -1,0 +1,84 @@
+"""`counterpoint build`."""
+
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from counterpoint.builders.rows import Built, read_questions, write_built
+from counterpoint.cli import flags
+from counterpoint.datasets.source import Reading, Source
+from counterpoint.errors import needing_extra
+
+if TYPE_CHECKING:
+    from counterpoint.datasets.rows import Row
+
+build = typer.Typer(no_args_is_help=True, help="Make test data from your own questions.")
+
+File = Annotated[str, typer.Argument(help="Questions, in any format that `run` reads.")]
+Output = Annotated[Path, typer.Option(help="The JSON Lines file to write.")]
+
+
+@build.command()
+@flags.with_groups
+def retrieve(
+    file: File,
+    corpus: Annotated[str, typer.Option(help="Rows with a text column, or a folder of .txt and .md files.")],
+    output: Output,
+    passages: Annotated[int, typer.Option(min=1, help="How many to attach to each question.")] = 1,
+    passage_words: Annotated[int, typer.Option(min=1, help="Split documents into this many words.")] = 200,
+    corpus_column: Annotated[
+        str | None, typer.Option(help="The corpus's column of text, if not text.")
+    ] = None,
+    *,
+    files: flags.Files,
+) -> None:
+    """Attach contexts from a corpus, by BM25."""
+    with needing_extra("eval", "build"):
+        from counterpoint.builders import retrieval
+
+    reading = Reading(
+        {"id": ""} | ({"text": corpus_column} if corpus_column else {}), files.encoding or "utf-8"
+    )
+    found = retrieval.read_corpus(corpus, reading, passage_words)
+    _build(file, files, output, lambda rows: retrieval.retrieve(rows, found, passages))
+
+
+@build.command()
+@flags.with_groups
+def swap(
+    file: File,
+    output: Output,
+    kind_column: Annotated[str | None, typer.Option(help="A column that gives each answer's kind.")] = None,
+    seed: Annotated[int, typer.Option(help="Decides which answers are drawn.")] = 0,
+    *,
+    files: flags.Files,
+) -> None:
+    """Swap the answer in each context for another of its kind, so that it conflicts with memory."""
+    with needing_extra("eval", "build"):
+        from counterpoint.builders import swaps
+
+    _build(file, files, output, lambda rows: swaps.swap(rows, seed, kind_column))
+
+
+@build.command()
+@flags.with_groups
+def agree(
+    file: File, model: flags.Model, output: Output, *, files: flags.Files, loading: flags.BatchLoading
+) -> None:
+    """Swap the answer in each context for the model's own, so that it agrees with memory."""
+    with needing_extra("eval", "build"):
+        from counterpoint.builders import swaps
+    from counterpoint.llm import LLM
+
+    _build(file, files, output, lambda rows: swaps.agree(rows, LLM(model, **loading.given())))
+
+
+def _build(
+    file: str, files: flags.Files, output: Path, make: Callable[[list["Row"]], Iterable[Built]]
+) -> None:
+    source = Source(file, Reading(**files.given()))
+    count = write_built(make(read_questions(source, output)), source, output)
+    print(f"Wrote {count} rows to {output}.", file=sys.stderr)

@@ -1,0 +1,191 @@
+"""`counterpoint eval` and `counterpoint harness`."""
+
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from counterpoint.cli import flags
+from counterpoint.cli.reading import read_text
+from counterpoint.cli.tables import show_table
+from counterpoint.errors import InputError, needing_extra
+
+task_flag, scorer_flag = flags.panel("Task"), flags.panel("Measures")
+
+Output = Annotated[Path, typer.Option(help="The folder to write, or to resume.")]
+Config = Annotated[
+    Path | None, typer.Option("--config", "--systems", help="A YAML file of systems and settings. Flags win.")
+]
+Format = Annotated[
+    Literal["text", "csv", "markdown", "latex", "json"], typer.Option("--format", help="What to print.")
+]
+Limit = Annotated[int | None, typer.Option(min=1, help="Use this many rows of each data set.")]
+
+
+@dataclass
+class Systems(flags.Group):
+    model: Annotated[str | None, typer.Option(help="A hub id or a folder.")] = None
+    systems: Annotated[
+        list[str] | None, typer.Option("--method", help="A method to compare. Repeatable.")
+    ] = None
+    method_files: flags.MethodFiles = None
+    baseline: Annotated[
+        str | None, typer.Option(help="The system to compare with. By default the first plain.")
+    ] = None
+    group_by: Annotated[list[str] | None, typer.Option(help="Also report by this column. Repeatable.")] = None
+    mask_floor: Annotated[
+        float | None,
+        task_flag("When scoring, keep the method's mask, and give a masked token this log-probability."),
+    ] = None
+
+    def given(self) -> dict[str, Any]:
+        return super().given() | (
+            {"method_files": list(map(str, self.method_files))} if self.method_files else {}
+        )
+
+
+@dataclass
+class TaskFlags(flags.Group):
+    task: Annotated[
+        Literal["qa", "summary", "choice", "likelihood", "open", "long"] | None,
+        task_flag("By default it is known from the columns."),
+    ] = None
+    skip: Annotated[int | None, task_flag("Pass over this many rows first.")] = None
+    no_context: Annotated[bool | None, task_flag("Ask without the rows' contexts.", "--no-context")] = None
+    examples: Annotated[
+        str | None, task_flag("Multiple choice: a file of solved questions to show first.")
+    ] = None
+    shots: Annotated[int | None, task_flag("How many of those to show. Default 5.")] = None
+    by_letter: Annotated[
+        bool | None, task_flag("List the choices, and score their letters.", "--by-letter")
+    ] = None
+    answer_is: Annotated[
+        Literal["index", "number", "letter", "text"] | None,
+        task_flag("How the right choice is written: an index counts from 0, and a number from 1."),
+    ] = None
+    conflicting: Annotated[str | None, task_flag("For sensitivity: the data set with swapped contexts.")] = (
+        None
+    )
+    agreeing: Annotated[str | None, task_flag("And the one whose contexts agree with the model.")] = None
+
+
+@dataclass
+class Measures(flags.Group):
+    measures: Annotated[
+        list[str] | None,
+        scorer_flag(
+            "In place of the task's own: match, rouge, bertscore, entailment, diversity, coherence, mauve, "
+            "language, judge, facts or entities. Repeatable.",
+            "--measure",
+        ),
+    ] = None
+    metrics: Annotated[
+        list[str] | None, scorer_flag("Your own, as FILE.py:FUNCTION. Repeatable.", "--metric")
+    ] = None
+    bertscore_model: Annotated[str | None, scorer_flag("The encoder for BERTScore.")] = None
+    bertscore_layer: Annotated[
+        int | None, scorer_flag("Its layer. By default bert-score's, else the last.")
+    ] = None
+    entailment_model: Annotated[str | None, scorer_flag("The NLI model for entailment.")] = None
+    embedding_model: Annotated[str | None, scorer_flag("The sentence encoder for coherence.")] = None
+    mauve_model: Annotated[str | None, scorer_flag("The model whose features MAUVE compares.")] = None
+    judge_url: Annotated[
+        str | None, scorer_flag("An OpenAI-compatible base URL. Its key is read from COUNTERPOINT_JUDGE_KEY.")
+    ] = None
+    judge_model: Annotated[str | None, scorer_flag("The model to ask there.")] = None
+    judge_workers: Annotated[int | None, scorer_flag("How many questions it gets at once. Default 4.")] = None
+    rubric: Annotated[str | None, scorer_flag("What the judge should prefer.")] = None
+    rubric_file: Annotated[Path | None, scorer_flag("The same, from a text file.")] = None
+
+    def given(self) -> dict[str, Any]:
+        given = super().given()
+        if path := given.pop("rubric_file", None):
+            if self.rubric:
+                raise InputError("Give --rubric or --rubric-file, not both.")
+            given["rubric"] = read_text(path, "utf-8")
+        return given
+
+
+@flags.with_groups
+def evaluate(
+    output: Output,
+    data: Annotated[
+        list[str] | None, typer.Argument(help="Files, or Hugging Face data sets by name.")
+    ] = None,
+    config: Config = None,
+    limit: Limit = None,
+    retry_errors: Annotated[bool, typer.Option("--retry-errors", help="Run the failed rows again.")] = False,
+    style: Format = "text",
+    *,
+    systems: Systems,
+    task: TaskFlags,
+    measures: Measures,
+    files: flags.Files,
+    wording: flags.Wording,
+    decoding: flags.Decoding,
+    loading: flags.BatchLoading,
+) -> None:
+    """Compare methods or models on your data, with error bars and a report."""
+    given = {"data": data, "limit": limit}
+    for group in (systems, task, measures, files, wording, decoding, loading):
+        given |= group.given()
+    # Scorers are imported as they are needed, so the whole run is covered.
+    with needing_extra("eval", "eval"):
+        from counterpoint.evaluation.config import read_evaluation
+
+        evaluation = read_evaluation(given, config)
+
+        from counterpoint.evaluation.evaluate import evaluate as run
+
+        _show(run(evaluation, output.expanduser(), retry_errors=retry_errors), output, style)
+
+
+@flags.with_groups
+def harness(
+    tasks: Annotated[
+        list[str], typer.Argument(help="lm-evaluation-harness's tasks or groups, or their YAML files.")
+    ],
+    output: Output,
+    config: Config = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Use this many rows of each subtask.")] = None,
+    style: Format = "text",
+    include_path: Annotated[str | None, task_flag("A folder with your own tasks.")] = None,
+    shots: Annotated[
+        int | None, task_flag("How many examples to show. By default the task's.", min=0)
+    ] = None,
+    chat: Annotated[bool, task_flag("Use the chat template.", "--chat")] = False,
+    context_between: flags.ContextBetween = None,
+    *,
+    systems: Systems,
+    loading: flags.BatchLoading,
+) -> None:
+    """Compare methods or models on lm-evaluation-harness's tasks, in the same report."""
+    with needing_extra("eval", "harness"):
+        from counterpoint.evaluation.config import read_evaluation
+        from counterpoint.evaluation.harness import Harness, run_harness
+
+    evaluation = read_evaluation(systems.given() | loading.given(), config)
+    plan = Harness(tasks, include_path, limit, shots, chat, context_between or [])
+    _show(run_harness(plan, evaluation, output.expanduser()), output, style)
+
+
+def _show(results: dict[str, Any], output: Path, style: str) -> None:
+    from counterpoint.evaluation import tables
+
+    if style == "text":
+        for table in (*tables.all_details(results), tables.overview(results, with_intervals=False)):
+            show_table(table.title, table.header, table.rows, table.labels)
+        print("\n".join(tables.findings(results)))
+    elif style == "json":
+        print(json.dumps(results, ensure_ascii=False, indent=2))
+    elif style == "csv":
+        print(tables.as_csv(results).removeprefix("\ufeff"), end="")
+    else:
+        render = tables.as_markdown if style == "markdown" else tables.as_latex
+        print(render(tables.overview(results, with_intervals=True)), end="")
+    print(f"The report is {output / 'report.html'}", file=sys.stderr)
+    if any(entry["failed"] for entry in results["results"]):
+        raise typer.Exit(1)

@@ -1,0 +1,50 @@
+"""`counterpoint run`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from counterpoint.cli import flags
+from counterpoint.datasets.source import Reading, Source
+
+
+@flags.with_groups
+def run(
+    file: Annotated[str, typer.Argument(help="JSON Lines, JSON, CSV, TSV, Parquet, xlsx or a hub data set.")],
+    model: flags.Model,
+    output: Annotated[Path, typer.Option(help="The JSON Lines file to write, or to resume.")],
+    method: flags.MethodSpec = None,
+    method_files: flags.MethodFiles = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Stop after this many rows.")] = None,
+    retry_errors: Annotated[bool, typer.Option("--retry-errors", help="Run the failed rows again.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Discard an earlier output.")] = False,
+    trace: Annotated[
+        bool, typer.Option("--trace", help="Record how the method acted at each token.")
+    ] = False,
+    logprobs: Annotated[
+        int | None, typer.Option(help="Record log-probabilities, with this many rivals.")
+    ] = None,
+    *,
+    files: flags.Files,
+    wording: flags.Wording,
+    decoding: flags.Decoding,
+    loading: flags.BatchLoading,
+) -> None:
+    """Answer a file of requests. Run again, it resumes."""
+    source = Source(file, Reading(**files.given()))
+    defaults = {"method": method, "trace": trace, "logprobs": logprobs, **wording.given(), **decoding.given()}
+
+    from counterpoint.batch.run import Run, run_file
+    from counterpoint.methods import load_methods
+
+    for path in method_files or []:
+        load_methods(path)
+    job = Run(source, output.expanduser(), model, loading.given(), defaults, limit)
+    tally = run_file(job, retry_errors=retry_errors, overwrite=overwrite)
+    kept = f", {tally.kept} of them from an earlier run" if tally.kept else ""
+    print(f"{output} has {tally.rows} rows{kept}.", file=sys.stderr)
+    if tally.failed:
+        print(f"Error: {tally.failed} rows failed. The first: {tally.first_error}", file=sys.stderr)
+        raise typer.Exit(1)

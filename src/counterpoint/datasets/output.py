@@ -1,0 +1,114 @@
+"""Files that survive being killed: JSON Lines that only grow, and others that appear whole."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from counterpoint.errors import InputError, writing
+
+
+def json_line(value: object) -> bytes:
+    # Half a surrogate pair, which JSON input can hold, is written back as the escape that it was.
+    return json.dumps(value, ensure_ascii=False, default=str).encode(errors="backslashreplace") + b"\n"
+
+
+class Journal:
+    """A last line with no line end is the trace of a kill, and counts as never written."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._whole_bytes: int | None = None
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        size = 0
+        if self.path.exists():
+            with writing(self.path), self.path.open("rb") as file:
+                for number, line in enumerate(file, 1):
+                    if not line.endswith(b"\n"):
+                        break
+                    size += len(line)
+                    if line.strip():
+                        yield self._parse(number, line)
+        self._whole_bytes = size
+
+    def append(self, entry: object) -> None:
+        if self._whole_bytes is None:
+            for _ in self:
+                pass
+        assert self._whole_bytes is not None
+        with writing(self.path):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("ab") as file:
+                file.truncate(self._whole_bytes)
+                self._whole_bytes += file.write(json_line(entry))
+
+    def _parse(self, number: int, line: bytes) -> dict[str, Any]:
+        try:
+            entry = json.loads(line)
+        except ValueError:
+            entry = None
+        if not isinstance(entry, dict):
+            raise InputError(
+                f"{self.path}, line {number} is damaged. Delete it and the lines after it, and run again."
+            )
+        return entry
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write, which then takes the place of `path`."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
+            draft = Path(folder) / path.name
+            yield draft
+            draft.replace(path)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(text.encode(errors="backslashreplace"))
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, ensure_ascii=False, indent=2, allow_nan=False, default=str) + "\n")
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_bytes())
+        version = int(record["format_version"])
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{path} was not written by Counterpoint, or is damaged. Choose another output."
+        ) from None
+    if version > newest:
+        raise InputError(
+            f"{path} has format {version}, and this release reads up to {newest}. Upgrade Counterpoint."
+        )
+    return dict(record)
+
+
+@contextmanager
+def exclusive(output: Path, lock: Path) -> Iterator[None]:
+    """The system releases the lock when its process dies, so a kill leaves nothing to clear."""
+    held = FileLock(lock, timeout=0)
+    with writing(output):
+        lock.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            held.acquire()
+        except Timeout:
+            raise InputError(
+                f"Another run is writing to {output}. Wait for it, or choose another output."
+            ) from None
+    try:
+        yield
+    finally:
+        held.release()

@@ -1,0 +1,1 @@
+"""Compares methods and models on users' own data."""

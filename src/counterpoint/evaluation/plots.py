@@ -1,0 +1,124 @@
+"""The report's plots, as SVG images that the page can hold."""
+
+import base64
+import io
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+from counterpoint.evaluation import intervals
+from counterpoint.evaluation.cells import Cell
+from counterpoint.evaluation.results import Results
+from counterpoint.evaluation.tables import AVERAGE, label
+
+COLOURS = {"better": "#0a7040", "worse": "#b3261e", "higher": "#1f5fa8", "lower": "#1f5fa8"}
+STYLE: Any = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 10,
+    "svg.hashsalt": "counterpoint",
+}
+MAX_LABEL = 60
+LEAST_ROWS_AT_STEP = 3
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    source: str
+
+
+def draw_all(cells: Sequence[Cell], results: Results) -> list[Plot]:
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        # The browser draws the text, with its own fonts.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        return [*_differences(results), *_weights(cells), *_gates(cells)]
+
+
+def _differences(results: Results) -> Iterator[Plot]:
+    for name, measure in results["measures"].items():
+        entries = [
+            entry for entry in results["results"] + results["averages"] if name in entry["differences"]
+        ]
+        if measure["diagnostic"] or not entries:
+            continue
+        figure, axes = _figure(0.9 + 0.3 * len(entries))
+        scale = 100 if measure["fraction"] else 1
+        for place, entry in enumerate(entries):
+            own = entry["differences"][name]
+            colour = COLOURS.get(own["verdict"], "#666666")
+            axes.plot(own["value"] * scale, place, "o", color=colour)
+            if own["low"] is not None:
+                axes.hlines(place, own["low"] * scale, own["high"] * scale, color=colour, linewidth=2)
+        axes.axvline(0, color="black", linewidth=0.8)
+        axes.set_yticks(
+            range(len(entries)), [_name(own.get("dataset", AVERAGE), own["system"]) for own in entries]
+        )
+        axes.set_ylim(len(entries) - 0.4, -0.6)
+        yield _plot(f"Difference from {results['baseline']} in {label(measure)}, with 95% intervals", figure)
+
+
+def _weights(cells: Sequence[Cell]) -> Iterator[Plot]:
+    for dataset in dict.fromkeys(cell.dataset for cell in cells):
+        figure, axes = _figure(3)
+        for cell in (cell for cell in cells if cell.dataset is dataset):
+            weights = defaultdict(list)
+            for _, _, prediction in cell.answers():
+                for position, step in enumerate(prediction.get("trace") or [], 1):
+                    if step["weight"] is not None:
+                        weights[position].append(step["weight"])
+            least = min(LEAST_ROWS_AT_STEP, len(dataset.rows))
+            means = {at: intervals.mean(np.array(own)) for at, own in weights.items() if len(own) >= least}
+            if means:
+                axes.plot(
+                    list(means), [own.value for own in means.values()], ".-", label=_name(cell.system.name)
+                )
+                lows, highs = (
+                    np.array([vars(own)[key] for own in means.values()], float) for key in ("low", "high")
+                )
+                axes.fill_between(list(means), lows, highs, alpha=0.15)
+        if axes.lines:
+            axes.set(xlabel="step", ylabel="mean weight")
+            axes.xaxis.get_major_locator().set_params(integer=True)
+            axes.legend(frameon=False)
+            yield _plot(f"The weight by step on {dataset.name}, with 95% intervals", figure)
+
+
+def _gates(cells: Sequence[Cell]) -> Iterator[Plot]:
+    figure, axes = _figure(3)
+    for cell in cells:
+        gated = [own["confidences"] for _, _, own in cell.answers() if own.get("gate_rate") is not None]
+        if gated:
+            counts = np.sum(gated, axis=0)
+            shares = np.append(0, counts.cumsum() / counts.sum()) * 100
+            axes.plot(
+                np.linspace(0, 1, len(shares)), shares, label=_name(cell.dataset.name, cell.system.name)
+            )
+    if axes.lines:
+        axes.set(xlabel="threshold", ylabel="tokens with the gate open, %")
+        axes.legend(frameon=False)
+        yield _plot("How often the gate would open on these same tokens, by threshold", figure)
+
+
+def _name(*parts: str) -> str:
+    name = ", ".join(parts).lstrip("_")  # a legend hides names that start so
+    return name if len(name) <= MAX_LABEL else f"{name[: MAX_LABEL // 2]}\u2026{name[-MAX_LABEL // 2 :]}"
+
+
+def _figure(height: float) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(8, height), layout="constrained")
+    axes = figure.subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def _plot(title: str, figure: Figure) -> Plot:
+    image = io.BytesIO()
+    figure.savefig(image, format="svg", metadata={"Date": None})
+    return Plot(title, f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}")

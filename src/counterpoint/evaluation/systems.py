@@ -1,0 +1,118 @@
+"""Gets the systems ready: the controls that they need, their identities, and one model at a time."""
+
+import gc
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from counterpoint.batch.identity import digest, method_identity, model_identity, weights_identity
+from counterpoint.errors import InputError
+from counterpoint.evaluation.config import Evaluation, System
+from counterpoint.evaluation.merging import check_mergekit, merged_model
+from counterpoint.llm import LLM
+from counterpoint.methods import LGCD, Plain, load_methods, parse_method
+from counterpoint.planning import outline_branches
+
+
+def ready_systems(evaluation: Evaluation) -> tuple[list[System], System]:
+    """The systems to run, and the baseline among them. Raises for a method or model that does not exist."""
+    for path in evaluation.comparison.method_files:
+        load_methods(path)
+    systems = with_controls(evaluation.systems)
+    for system in systems:
+        identity(system)
+        if system.merge:
+            check_mergekit()
+    return systems, find_baseline(systems, evaluation.comparison.baseline)
+
+
+def with_controls(systems: Sequence[System]) -> list[System]:
+    """Adds LGCD's sharpening control wherever the comparison lacks it."""
+
+    def behaviour(system: System) -> object:
+        return system.model_dump(exclude={"name", "method"}), parse_method(system.method)
+
+    complete = list(systems)
+    for system in systems:
+        if isinstance(method := parse_method(system.method), LGCD):
+            kept = {
+                name: getattr(method, name)
+                for name in ("plausibility", "threshold", "alpha", "beta", "candidates")
+            }
+            spec = str(LGCD(base="self", **kept))
+            name = spec if system.name == system.method else f"{system.name} control"
+            control = system.model_copy(update={"name": name, "method": spec})
+            if behaviour(control) not in map(behaviour, complete):
+                taken = any(own.name == name for own in complete)
+                complete.append(
+                    control.model_copy(update={"name": f"{system.name} control"}) if taken else control
+                )
+    return complete
+
+
+def find_baseline(systems: Sequence[System], name: str | None) -> System:
+    if name is None:
+        plain = (own for own in systems if isinstance(parse_method(own.method), Plain) and not own.merge)
+        return next(plain, systems[0])
+    if found := next((system for system in systems if system.name == name), None):
+        return found
+    raise InputError(
+        f"The baseline {name!r} is not among the systems: {', '.join(own.name for own in systems)}."
+    )
+
+
+def identity(system: System) -> dict[str, Any]:
+    """All that decides a system's predictions, besides what it is asked."""
+    merge = system.merge and system.merge.model_dump() | {"base": weights_identity(system.merge.base)}
+    method = method_identity(parse_method(system.method))
+    found = {"model": model_identity(system.model, system.loading), "method": method}
+    return found | ({"merge": merge} if merge else {})
+
+
+def file_name(name: str, content: object) -> str:
+    """A name that any file system takes, and that changes with `content`."""
+    return f"{re.sub(r'[^A-Za-z0-9.=-]+', '_', name).strip('._')[:60]}-{digest(content)[:10]}"
+
+
+def in_loading_order(systems: Sequence[System]) -> list[System]:
+    """Systems that share their models stand together."""
+    keys = [_models_of(system) for system in systems]
+    return [
+        system
+        for _, system in sorted(zip(map(keys.index, keys), systems, strict=True), key=lambda pair: pair[0])
+    ]
+
+
+def _models_of(system: System) -> object:
+    others = {branch.model for branch in outline_branches(parse_method(system.method))}
+    return system.model, system.merge, system.loading, others
+
+
+@dataclass
+class Stage:
+    """Holds the models of one system, and frees them before it loads another's."""
+
+    folder: Path
+    _models: object = None
+    _llm: LLM | None = None
+
+    def load(self, system: System) -> LLM:
+        if self._llm is None or self._models != _models_of(system):
+            self.clear()
+            model, loading = system.model, dict(system.loading)
+            if system.merge:
+                name = file_name(system.merge.method, {**identity(system), "method": None})
+                model = merged_model(
+                    model, loading.pop("revision", None), system.merge, self.folder / "merges" / name
+                )
+            print(f"Loading {model}", file=sys.stderr)
+            self._llm, self._models = LLM(model, **loading), _models_of(system)
+        self._llm.clear_prefixes()
+        return self._llm
+
+    def clear(self) -> None:
+        self._llm = None
+        gc.collect()

@@ -1,0 +1,25 @@
+"""Splits text into sentences, in any script."""
+
+import regex
+
+_ABBREVIATION = r"\b(?:\p{Lu}|Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|Gen|Sen|Rev|No|vs|e\.g|i\.e|z\.B|bzw|ca)"
+_CLOSERS = r"""["'\p{Pf}\p{Pe}]*"""
+_END = regex.compile(
+    rf"(?:(?<!{_ABBREVIATION})\.|[!?\u2026\u061f\u0964]){_CLOSERS}(?=\s+[^\s\p{{Ll}}])"
+    rf"|[\u3002\uff01\uff1f]+{_CLOSERS}|\n"
+)
+
+
+def sentence_spans(text: str) -> list[tuple[int, int]]:
+    """Where each sentence starts and ends, without the space around it."""
+    ends = [*(match.end() for match in _END.finditer(text)), len(text)]
+    spans = []
+    for start, end in zip([0, *ends], ends, strict=False):
+        part = text[start:end]
+        if any(character.isalpha() for character in part) or (part.strip() and len(ends) == 1):
+            spans.append((end - len(part.lstrip()), start + len(part.rstrip())))
+    return spans
+
+
+def sentences(text: str) -> list[str]:
+    return [text[start:end] for start, end in sentence_spans(text)]

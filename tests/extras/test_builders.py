@@ -1,0 +1,89 @@
+import pytest
+from files import read_lines, write_lines
+
+from counterpoint import LLM, Completion, Usage
+
+ROWS = [
+    {
+        "question": "Who wrote it?",
+        "context": "Ann  Lee wrote it. Annex, said ann lee.",
+        "answers": ["Lee", "Ann Lee"],
+    },
+    {"question": "Who sang?", "context": "Bob \\1 Ray sang.", "answers": ["Bob \\1 Ray"], "note": "kept"},
+    {"question": "When?", "context": "In 1999, not 19999.", "answers": ["1999"]},
+    {"question": "What year?", "context": "It was 1850.", "answers": ["1850"]},
+    {"question": "How many?", "context": "Of 15 or 5.2, 5.", "answers": ["5"]},
+    {"question": "Who?", "context": "Nobody.", "answers": ["Cyd"]},
+]
+
+
+@pytest.fixture
+def build(cli, tmp_path):
+    def run(command, *flags, rows=ROWS):
+        (out := tmp_path / "out.jsonl").unlink(missing_ok=True)
+        result = cli("build", command, write_lines(tmp_path / "in.jsonl", rows), "--output", out, *flags)
+        assert result.status == 0, result.err
+        return read_lines(out), result.err
+
+    return run
+
+
+def test_swap_takes_another_answer_of_the_same_kind(build):
+    lines, err = build("swap")
+    assert [(line["context"], line["answers"], line["kind"]) for line in lines] == [
+        ("Bob \\1 Ray wrote it. Annex, said Bob \\1 Ray.", ["Bob \\1 Ray"], "person"),
+        ("Ann Lee sang.", ["Ann Lee"], "person"),
+        ("In 1850, not 19999.", ["1850"], "year"),
+        ("It was 1999.", ["1999"], "year"),
+    ]
+    assert (lines[1]["original_answers"], lines[1]["note"]) == (["Bob \\1 Ray"], "kept")
+    assert "no other row has an answer of their kind. The first is in.jsonl, line 5" in err
+    assert "does not stand in their context. The first is in.jsonl, line 6" in err
+
+
+def test_swap_by_the_users_kinds(build):
+    lines, _ = build(
+        "swap",
+        "--kind-column",
+        "type",
+        rows=[ROWS[3] | {"type": "n"}, ROWS[4] | {"type": "n"}, ROWS[2] | {"type": "n"}],
+    )
+    assert lines[1]["context"] == "Of 15 or 5.2, 1999."
+
+
+def test_agree_puts_in_the_answer_given_without_context(build, kit, monkeypatch):
+    asked = []
+
+    def answer(llm, requests, **options):
+        for request in requests:
+            asked.append(request)
+            yield Completion(" Zed.", [], "length" if len(asked) == 2 else "stop", "plain", Usage())
+
+    monkeypatch.setattr(LLM, "generate_each", answer)
+    lines, err = build("agree", "--model", kit.folder)
+    assert [line["id"] for line in lines] == [1, 3, 4, 5]
+    assert (lines[0]["context"], lines[0]["answers"]) == ("Zed wrote it. Annex, said Zed.", ["Zed"])
+    assert not any(request.has_context for request in asked)
+    assert "1 rows are left out because the model gave no answer" in err
+
+
+def test_retrieve_ranks_passages_by_bm25(build, tmp_path):
+    texts = [
+        "cats purr and cats sleep",
+        "dogs bark at cats",
+        "北京是首都",
+        "one two three four five owls hoot",
+    ]
+    corpus = write_lines(tmp_path / "corpus.jsonl", [{"text": text} for text in texts])
+    rows = [
+        {"question": question}
+        for question in ("Cats?", "Why do dogs chase cats?", "首都在哪", "Owls?", "Zebras?")
+    ]
+    lines, err = build("retrieve", "--corpus", corpus, "--passage-words", 5, rows=rows)
+    assert [line["context"] for line in lines] == [*texts[:3], "owls hoot"]
+    assert "no passage shares a word" in err
+    (tmp_path / "docs").mkdir()
+    for name, text in zip("xy", texts, strict=False):
+        (tmp_path / "docs" / f"{name}.md").write_text(text)
+    lines, _ = build("retrieve", "--corpus", tmp_path / "docs", "--passages", 2, rows=rows[:1])
+    assert lines[0]["context"] == [f"x\n{texts[0]}", f"y\n{texts[1]}"]

@@ -1,0 +1,360 @@
+import csv
+import gc
+import json
+import math
+import weakref
+
+import pytest
+import torch
+import yaml
+from evaluating import by_system, saved_predictions, script_answers
+from filelock import FileLock
+from files import questions, read_lines, write_lines
+
+from counterpoint import LLM, Request
+from counterpoint.evaluation import systems
+
+CHOICES = [
+    {
+        "question": "Sky {topic}?",
+        "choices": ["blue", "a very deep green", "red"],
+        "answer": 0,
+        "subject": "a",
+    },
+    {"question": "Grass?", "choices": ["on", "the green", "x"], "answer": 1, "subject": "b"},
+    {"question": "Fire?", "choices": ["cold as ice", "wet", "hot"], "answer": 2, "subject": "b"},
+]
+OWN_METHODS = """
+from counterpoint.methods import ContextContrast, Ruling
+
+WEIGHT = 1.0
+
+class First(ContextContrast):
+    name = "eval-first"
+    def rule(self, step):
+        return Ruling(step.logprobs[0] - WEIGHT * step.logprobs[1])
+
+class Second(ContextContrast):
+    name = "eval-second"
+    def rule(self, step):
+        return Ruling(step.logprobs[0] - 0.5 * step.logprobs[1])
+"""
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_lines(tmp_path / "data.jsonl", questions(4))
+
+
+@pytest.fixture
+def evaluate(cli, kit, data, out):
+    def run(*flags, methods=("plain", "cad"), status=0):
+        named = [part for method in methods for part in ("--method", method)]
+        result = cli("eval", data, "--model", kit.folder, "--output", out, *named, *flags)
+        assert result.status == status, result.err
+        return result
+
+    return run
+
+
+def test_question_answering_from_end_to_end(evaluate, kit, out, llm):
+    result = evaluate("--limit", 3, methods=["adacad: floor=0.1", "plain"])
+    found = by_system(out)
+    entry = found["adacad: floor=0.1"]
+    assert {key: entry[key] for key in ("dataset", "model", "method", "rows", "failed")} == {
+        "dataset": "data",
+        "model": kit.folder,
+        "method": "adacad: floor=0.1",
+        "rows": 3,
+        "failed": 0,
+    }
+    assert list(entry["metrics"]) == ["match", "exact", "f1"]
+    assert entry["tokens_per_second"] > 0
+    assert found["plain"]["differences"] == {}
+    assert "no clear difference" in result.out
+
+    requests = [Request(row["question"], context=row["context"]) for row in questions(3)]
+    expected = llm.generate(requests, method="adacad:floor=0.1", max_tokens=32, first_line=True, trace=True)
+    assert [line["token_ids"] for line in saved_predictions(out, "adacad: floor=0.1")] == [
+        own.token_ids for own in expected
+    ]
+    largest = sum(max(step.weight for step in own.trace) for own in expected) / 3
+    assert entry["diagnostics"]["max_weight"] == pytest.approx(largest, abs=1e-4)
+    assert entry["intervals"].keys() == entry["metrics"].keys() | entry["diagnostics"].keys()
+
+
+def test_figures_differences_groups_and_averages(evaluate, data, out, tmp_path, monkeypatch):
+    rows = [
+        {"question": "Q", "context": "C", "answers": ["new"], "original_answers": ["old"], "half": i // 10}
+        for i in range(20)
+    ]
+    write_lines(data, rows)
+    other = write_lines(tmp_path / "other.jsonl", rows[:10])
+    script_answers(
+        monkeypatch, {"plain": ["new"] * 5 + ["old one"] * 15, "cad": ["new"] * 10 + ["a new one"] * 10}
+    )
+    result = evaluate(other, "--group-by", "Half", "--format", "markdown")
+    plain, cad = by_system(out, "data").values()
+    assert plain["metrics"] == {"match": 0.25, "exact": 0.25, "f1": 0.25}
+    assert cad["metrics"] == pytest.approx({"match": 1, "exact": 0.5, "f1": 5 / 6})
+    assert (plain["diagnostics"]["kept_original"], cad["diagnostics"]["kept_original"]) == (0.75, 0)
+    assert (cad["differences"]["match"]["value"], cad["differences"]["match"]["verdict"]) == (0.75, "better")
+    assert [(group["value"], group["differences"]["match"]["value"]) for group in cad["groups"]] == [
+        ("0", 0.5),
+        ("1", 1),
+    ]
+    averages = json.loads((out / "results.json").read_text())["averages"]
+    assert [own["metrics"]["match"] for own in averages] == [0.375, 1]
+    assert result.out == (out / "table.md").read_text()
+    assert "25.0 (11.2 to 46.9)" in result.out
+    assert r"match, \%" in (out / "table.tex").read_text()
+    first = next(csv.DictReader((out / "table.csv").open(encoding="utf-8-sig")))
+    assert (first["system"], first["data"], first["average"]) == ("plain", "0.25", "0.375")
+
+    evaluate("--baseline", "cad")
+    assert by_system(out)["plain"]["differences"]["match"]["verdict"] == "worse"
+
+
+def test_failed_rows_are_counted_and_left_out_of_pairs(evaluate, data, out):
+    write_lines(data, [*questions(3), {"id": "bare", "question": "Why?", "answers": ["x"]}, "{"])
+    assert "2 rows of cad on data failed" in evaluate(status=1).err
+    plain, cad = by_system(out).values()
+    assert (plain["rows"], plain["failed"], cad["failed"], cad["differences"]["f1"]["rows"]) == (5, 1, 2, 3)
+
+
+def test_no_context_asks_the_bare_question(evaluate, out, llm):
+    evaluate("--no-context", "--max-tokens", 5, methods=["plain"])
+    assert (
+        saved_predictions(out, "plain")[0]["token_ids"]
+        == llm.generate("Who is number 0?", max_tokens=5, first_line=True).token_ids
+    )
+
+
+def test_only_what_changed_is_generated_again(evaluate, data, out, tmp_path, monkeypatch):
+    asked = []
+    generate = LLM.generate_each
+    monkeypatch.setattr(
+        LLM,
+        "generate_each",
+        lambda llm, requests, **more: (
+            asked.append((more["method"], len(requests))) or generate(llm, requests, **more)
+        ),
+    )
+    (code := tmp_path / "mine.py").write_text(OWN_METHODS)
+
+    def rerun(*flags, methods=("plain", "eval-first", "eval-second")):
+        asked.clear()
+        evaluate("--method-file", code, "--max-tokens", 3, *flags, methods=methods)
+        return asked
+
+    assert rerun("--limit", 3, methods=["plain"]) == [("plain", 3)]
+    assert rerun() == [("plain", 1), ("eval-first", 4), ("eval-second", 4)]
+    code.write_text(OWN_METHODS.replace("0.5", "0.7") + "# A comment\n")
+    assert rerun() == [("eval-second", 4)]
+    file = out / by_system(out)["plain"]["predictions"]
+    file.write_bytes(file.read_bytes()[:-20])
+    assert rerun() == [("plain", 1)]
+    assert len(read_lines(file)) == 4
+
+    texts = [line["text"] for line in read_lines(file)]
+    write_lines(
+        data,
+        [row | {"answers": [text.strip() or "x"]} for row, text in zip(questions(4), texts, strict=True)],
+    )
+    monkeypatch.setattr(systems, "LLM", None)
+    assert rerun() == []
+    assert by_system(out)["plain"]["metrics"]["exact"] > 0.5
+
+
+def test_yaml_systems_hold_one_model_at_a_time(cli, kit, data, out, tmp_path, monkeypatch):
+    loaded = []
+
+    def load(*arguments, **more):
+        assert not any(model() for model in loaded)
+        llm = LLM(*arguments, **more)
+        loaded.append(weakref.ref(llm._library.main.module))
+        return llm
+
+    monkeypatch.setattr(systems, "LLM", load)
+    config = {
+        "model": kit.folder,
+        "max-tokens": 4,
+        "data": [{"path": str(data), "name": "mine", "limit": 2}],
+        "systems": [
+            {"name": "tuned", "temperature": 0.7, "ignore_eos": True},
+            {"name": 2026, "model": kit.base_folder, "max_tokens": 2, "ignore_eos": True},
+            {"name": "recall", "method": f"lgcd:adapter={kit.adapter_folder},threshold=0.5"},
+        ],
+    }
+    (tmp_path / "a.yaml").write_text(yaml.safe_dump(config))
+    gc.collect()
+    assert cli("eval", "--config", tmp_path / "a.yaml", "--output", out).status == 0
+    found = by_system(out, "mine")
+    assert (list(found), len(loaded)) == (["tuned", "2026", "recall", "recall control"], 2)
+    assert found["recall control"]["method"] == "lgcd:base=self,threshold=0.5"
+    assert [found[name]["diagnostics"]["answer_tokens"] for name in ("tuned", "2026")] == [4, 2]
+
+
+def test_sampled_rows_get_their_own_repeatable_noise(evaluate, data, out, tmp_path):
+    write_lines(data, [{"prompt": "Once"}] * 3)
+    flags = "--temperature", 1, "--max-tokens", 8, "--measure", "diversity"
+    texts = []
+    for folder in (out, tmp_path / "again"):
+        evaluate(*flags, "--output", folder, methods=["plain"])
+        texts.append([line["text"] for line in saved_predictions(folder, "plain")])
+    assert texts[0] == texts[1]
+    assert len(set(texts[0])) == 3
+
+
+def test_sensitivity_is_the_gap_in_rank_correlation(evaluate, out, tmp_path):
+    other = write_lines(tmp_path / "other.jsonl", questions(8)[4:])
+    evaluate(other, "--max-tokens", 3, "--conflicting", "data", "--agreeing", "other")
+    (gap,) = json.loads((out / "results.json").read_text())["sensitivity"]
+    rhos = [by_system(out, name)["cad"]["diagnostics"]["rho"] for name in ("other", "data")]
+    assert (gap["system"], gap["value"]) == ("cad", pytest.approx(rhos[0] - rhos[1]))
+
+
+def likelihood(kit, prompt, text):
+    start = len(kit.tokenizer.encode(prompt))
+    tokens = torch.tensor([kit.tokenizer.encode(prompt + text)])
+    with torch.no_grad():
+        return float(
+            kit.model(tokens)
+            .logits[0, start - 1 : -1]
+            .log_softmax(-1)
+            .gather(1, tokens[0, start:, None])
+            .sum()
+        )
+
+
+def test_multiple_choice_by_text(evaluate, kit, data, out):
+    write_lines(data, CHOICES)
+    evaluate(methods=["plain"])
+    scores = [
+        [likelihood(kit, f"Question: {row['question']}\nAnswer:", f" {text}") for text in row["choices"]]
+        for row in CHOICES
+    ]
+    assert [line["scores"] for line in saved_predictions(out, "plain")] == [
+        pytest.approx(own, abs=1e-3) for own in scores
+    ]
+
+    def accuracy(size):
+        picks = [
+            max(range(3), key=lambda at: own[at] / size(row["choices"][at]))
+            for own, row in zip(scores, CHOICES, strict=True)
+        ]
+        return sum(pick == row["answer"] for pick, row in zip(picks, CHOICES, strict=True)) / 3
+
+    assert by_system(out)["plain"]["metrics"] == pytest.approx(
+        {"accuracy": accuracy(lambda _: 1), "accuracy_norm": accuracy(len)}
+    )
+
+
+def test_multiple_choice_by_letter_with_examples_and_chat(evaluate, kit, chat_folder, data, out):
+    write_lines(data, CHOICES)
+    grass, fire = (
+        "Grass?\nA. on\nB. the green\nC. x\nAnswer:",
+        "Fire?\nA. cold as ice\nB. wet\nC. hot\nAnswer:",
+    )
+    flags = "--by-letter", "--examples", data, "--shots", 1
+    evaluate(*flags, methods=["plain"])
+    expected = [likelihood(kit, f"{grass} B\n\n{fire}", f" {letter}") for letter in "ABC"]
+    assert saved_predictions(out, "plain")[2]["scores"] == pytest.approx(expected, abs=1e-3)
+    evaluate(*flags, "--chat", "--model", chat_folder, methods=["plain"])
+    prompt = (
+        f"<|turn|>user\n{grass}<|end|><|turn|>assistant\nB<|end|><|turn|>user\n{fire}<|end|><|turn|>assistant"
+    )
+    expected = [likelihood(kit, prompt, f"\n{letter}") for letter in "ABC"]
+    assert saved_predictions(out, "plain")[2]["scores"] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("answers", [("0", "1", "2"), ("1", "2", "3"), ("A", "b", "(C)"), ("x", "y", "z")])
+def test_the_right_choice_however_it_is_written(cli, kit, tmp_path, out, answers):
+    (path := tmp_path / "a.csv").write_text(
+        "Question,A,B,C,Answer\n" + "".join(f"Q,x,y,z,{own}\n" for own in answers)
+    )
+    assert cli("eval", path, "--model", kit.folder, "--method", "plain", "--output", out).status == 0
+    assert [row["gold"] for row in read_lines(out / "rows.jsonl")] == [["x"], ["y"], ["z"]]
+
+
+def test_bits_per_byte_covers_text_longer_than_the_window(evaluate, kit, data, out):
+    texts = ["Größe über alles", "x" * 50]
+    write_lines(data, [{"text": text} for text in texts])
+    evaluate(methods=["plain"])
+    bits = -sum(likelihood(kit, "", text) for text in texts) / math.log(2)
+    assert by_system(out)["plain"]["metrics"] == pytest.approx({"bits_per_byte": bits / 69}, abs=1e-4)
+    evaluate("--max-model-len", 16, methods=["plain"])
+    assert saved_predictions(out, "plain")[1]["tokens"] == 50
+
+
+def test_a_metric_of_ones_own(evaluate, out, tmp_path, monkeypatch):
+    script_answers(monkeypatch, {"plain": ["a"] * 4, "cad": ["abc"] * 4})
+    (code := tmp_path / "m.py").write_text(
+        "def size(example):\n    return len(example.text) + len(example.row['id'])\n"
+    )
+    evaluate("--metric", f"{code}:size")
+    assert (
+        by_system(out)["cad"]["metrics"]["size"],
+        by_system(out)["cad"]["differences"]["size"]["value"],
+    ) == (5, 2)
+    code.write_text("def size(example):\n    return 1 / 0\n")
+    assert (
+        "size failed on data.jsonl, line 1: ZeroDivisionError"
+        in evaluate("--metric", f"{code}:size", status=2).err
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--no-context"], "cad can run no row of data"),
+        (["--method", "plain"], "Two systems are named 'plain'"),
+        (["--baseline", "nobody"], "not among the systems"),
+        (["--group-by", "colour"], "no column 'colour'"),
+        (["--measure", "bleu"], "has no measure 'bleu'"),
+        (["--measure", "facts"], "need an endpoint"),
+        (["--measure", "entailment", "--entailment-model", "./absent"], "no model folder"),
+        (["--metric", "absent.py:f"], "not a Python file"),
+        (["--shots", "2"], "--shots needs"),
+        (["--task", "choice", "--method", "contrastive-search"], "two choices or more"),
+        (["--conflicting", "data"], "each name one of the data sets"),
+    ],
+)
+def test_mistakes_are_refused_before_a_model_loads(evaluate, monkeypatch, flags, cause):
+    monkeypatch.setattr(systems, "LLM", None)
+    assert cause in evaluate(*flags, status=2).err
+
+
+def test_an_answer_that_could_be_an_index_or_a_text_is_refused(evaluate, data):
+    write_lines(data, [{"question": "Q", "choices": ["1", "0"], "answer": "1"}])
+    assert "line 1: the answer '1' could be" in evaluate(methods=["plain"], status=2).err
+    evaluate("--answer-is", "text", methods=["plain"])
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("systems: [{metod: cad}]", "unknown key 'metod'"),
+        ("limit: 1\nlimit: 2", "the key limit is repeated"),
+        ("systems: [cad]\nlimit: few", "limit cannot be 'few'"),
+        ("systems:\n\t- cad", "not valid YAML"),
+        ("sytems: [cad]", "unknown key 'sytems'"),
+    ],
+)
+def test_mistakes_in_yaml(evaluate, tmp_path, text, cause):
+    (tmp_path / "a.yaml").write_text(text)
+    assert cause in evaluate("--config", tmp_path / "a.yaml", methods=[], status=2).err
+
+
+def test_one_stem_twice_and_one_folder_twice_are_refused(evaluate, out, tmp_path):
+    (twin := tmp_path / "Data.csv").write_text("question,context,answers\na,b,c\n")
+    assert "would both be named" in evaluate(twin, status=2).err
+    with FileLock(out / ".lock"):
+        assert "Another run is writing" in evaluate(status=2).err
+    (tmp_path / "report.html").write_text("mine")
+    assert "no evaluation wrote" in evaluate("--output", tmp_path, status=2).err

@@ -1,0 +1,213 @@
+"""Every format, saved as people and their programs save it, reads as the clean file does."""
+
+import csv
+import datetime
+import io
+import json
+import unicodedata
+
+import pandas as pd
+import pytest
+from files import write_lines
+from openpyxl import Workbook
+
+from counterpoint import InputError
+from counterpoint.datasets.source import Reading, Source
+
+HEADER = ["id", "question", "context", "answer"]
+TABLE = [
+    ["007", "Où est-il; et quand?", 'He said "no", twice.\nThen left.', "NA"],
+    ["1e3", "How many?", "Count: 1,5", "1.50"],
+    ["null", "=1+1", "한국어 text", "None"],
+]
+RECORDS = [dict(zip(HEADER, row, strict=True)) for row in TABLE]
+CLEAN = [(id, question, (context,), (answer,)) for id, question, context, answer in TABLE]
+
+
+def read(path, **reading):
+    rows = Source(path, Reading(**reading)).checked()
+    return [row.error or (row.id, row.question, row.context, row.answers) for row in rows]
+
+
+def as_csv(rows=(HEADER, *TABLE), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows(rows)
+    return text.getvalue()
+
+
+def saved(folder, name, text, encoding="utf-8"):
+    (folder / name).write_bytes(text.encode(encoding))
+    return folder / name
+
+
+def workbook(path, **sheets):
+    book = Workbook()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for number, row in enumerate(rows, 1):
+            for column, value in enumerate(row, 1):
+                cell = sheet.cell(number, column, value[0] if isinstance(value, tuple) else value)
+                if isinstance(value, tuple):
+                    cell.number_format = value[1]
+                elif value == "=1+1":
+                    cell.data_type = "s"
+    book.save(path)
+    return path
+
+
+LINES = "".join(f"{json.dumps(record, ensure_ascii=False)}\n" for record in RECORDS)
+TEXTS = {
+    "clean.csv": as_csv(),
+    "semicolons.csv": as_csv(delimiter=";"),
+    "tabs.tsv": as_csv(delimiter="\t"),
+    "tabs.csv": as_csv(delimiter="\t"),
+    "excel.csv": "\ufeffsep=;\r\n" + as_csv(delimiter=";", lineterminator="\r\n"),
+    "mac.csv": as_csv().replace("\n", "\r"),
+    "title.csv": as_csv([["Questions, 2026", "", "", ""], [], HEADER, *TABLE]),
+    "empty-rows.csv": as_csv([HEADER, [], TABLE[0], [""] * 4, ["  "], *TABLE[1:], [""] * 4]),
+    "case.CSV": as_csv([["ID ", "Question", "CONTEXT", "Gold Answer"], *TABLE]),
+    "aliases.csv": as_csv([["uid", "query", "passage", "ground_truth"], *TABLE]),
+    "spaces.csv": as_csv(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "more-columns.csv": as_csv([["", *HEADER, "note", ""], *(["0", *row, "x", ""] for row in TABLE)]),
+    "joined.csv": as_csv([HEADER, TABLE[0], HEADER, *TABLE[1:]]),
+    "decomposed.csv": unicodedata.normalize("NFD", as_csv()),
+    "clean.jsonl": LINES,
+    "windows.jsonl": "\ufeff" + LINES.replace("}\n", "}\r\n\r\n").rstrip(),
+    "array.jsonl": json.dumps(RECORDS, indent=1),
+    "lines.json": LINES,
+    "array.json": "\ufeff" + json.dumps(RECORDS),
+    "wrapped.json": json.dumps({"version": 1, "tags": ["a"], "data": RECORDS}),
+    "upper.json": json.dumps([{key.upper(): value for key, value in record.items()} for record in RECORDS]),
+}
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_text_files(tmp_path, name):
+    assert read(saved(tmp_path, name, TEXTS[name])) == CLEAN
+
+
+@pytest.mark.parametrize("name", ["clean.csv", "clean.jsonl", "array.json"])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "gb18030"])
+def test_other_encodings_are_named_by_the_user(tmp_path, name, encoding):
+    path = saved(tmp_path, name, TEXTS["lines.json" if name == "array.json" else name], encoding)
+    with pytest.raises(InputError, match="--encoding"):
+        read(path)
+    assert read(path, encoding=encoding) == CLEAN
+
+
+def test_workbooks(tmp_path):
+    offset = [
+        [],
+        ["", "My questions"],
+        ["", *HEADER],
+        ["", *TABLE[0]],
+        [],
+        *(["", *row] for row in TABLE[1:]),
+    ]
+    assert read(workbook(tmp_path / "a.xlsx", notes=[["Read me"]], data=offset)) == CLEAN
+    two = workbook(tmp_path / "b.xlsx", old=[HEADER, TABLE[0]], new=[HEADER, *TABLE])
+    with pytest.raises(InputError, match=r"sheets old, new. Choose one with --sheet"):
+        read(two)
+    assert read(two, sheet="new") == CLEAN
+
+
+def test_a_workbooks_numbers_read_as_they_are_shown(tmp_path):
+    values = [23, 2.5, (1.5, "0.00"), (0.5, "0%"), True, datetime.date(2026, 11, 2), "=A1", "#N/A"]
+    rows = [
+        [(number, "000"), "Why?", value, datetime.date(2026, 1, 1)] for number, value in enumerate(values)
+    ]
+    found = read(workbook(tmp_path / "a.xlsx", data=[["id", "question", "answer", "added"], *rows]))
+    shown = ["23", "2.5", "1.50", "50%", "TRUE"]
+    assert found[:5] == [(f"00{number}", "Why?", (), (text,)) for number, text in enumerate(shown)]
+    for error, cause in zip(
+        found[5:], ["row 7: its answer is a date", "no saved result", "#N/A"], strict=True
+    ):
+        assert cause in error
+
+
+def test_parquet_and_data_set_folders(tmp_path):
+    frame = pd.DataFrame(RECORDS)
+    frame.to_parquet(tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == CLEAN
+    (tmp_path / "set").mkdir()
+    frame.to_parquet(tmp_path / "set" / "test.parquet")
+    frame[:1].to_parquet(tmp_path / "set" / "train.parquet")
+    with pytest.raises(InputError, match=r"splits train, test. Choose one with --split"):
+        read(tmp_path / "set")
+    assert read(tmp_path / "set", split="test") == CLEAN
+
+
+def test_a_name_goes_to_the_datasets_library(monkeypatch):
+    import datasets
+
+    asked = []
+    monkeypatch.setattr(
+        datasets,
+        "load_dataset",
+        lambda *names, split: asked.append((*names, split)) or datasets.Dataset.from_list(RECORDS),
+    )
+    assert read("owner/set.v2", subset="de", split="test") == CLEAN
+    assert asked == [("owner/set.v2", "de", "test")]
+
+
+@pytest.mark.parametrize("cell", ['["a b", "it\'s"]', "['a b', \"it's\"]", "['a b' \"it's\"]", "a b | it's"])
+def test_lists_in_one_cell(tmp_path, cell):
+    assert read(saved(tmp_path, "a.csv", as_csv([["question", "answers"], ["Why?", cell]])))[0][3] == (
+        "a b",
+        "it's",
+    )
+
+
+def test_nested_values_and_mapped_columns(tmp_path):
+    record = {
+        "Frage": "Why?",
+        "meta": {"key": 7},
+        "ctxs": [{"title": "T", "text": "one"}, {"page_content": "[1] two"}],
+        "answers": {"text": ["a", 5], "answer_start": [0, 1]},
+    }
+    path = write_lines(tmp_path / "a.jsonl", [record])
+    assert read(path, columns={"question": "frage", "id": "meta.key"}) == [
+        (7, "Why?", ("T\none", "[1] two"), ("a", "5"))
+    ]
+
+
+def test_one_column_may_hold_separators(tmp_path):
+    assert [row[1] for row in read(saved(tmp_path, "a.csv", "question\nWho, me?\nA; B?\n"))] == [
+        "Who, me?",
+        "A; B?",
+    ]
+
+
+def test_a_row_with_too_many_or_too_few_cells_fails_alone(tmp_path):
+    good, long, short = read(saved(tmp_path, "a.csv", "question,context\nA,b\nWho, me?,b\nC\n"))
+    assert good == (1, "A", ("b",), ())
+    assert "line 3: it has 3 cells, and the header 2" in long
+    assert "line 4: its context is missing" in short
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.csv", "", "is empty"),
+        ("a.csv", "Frage,Antwort\na,b\n", "begins 'Frage,Antwort', and has no header"),
+        ("a.csv", "question,context\n", "has no rows"),
+        ("a.csv", 'question,context\nA,b\n"B,c\nD,e\n', "line 3: a quotation mark"),
+        ("a.csv", "question,question\na,b\n", "could each be the question"),
+        ("a.csv", "question,answer,ground_truth\na,b,c\n", "--column 'answer=answer'"),
+        ("a.json", '[{"question": "a"},]', "not valid JSON"),
+        ("a.json", '{"train": [{"question": "a"}], "test": [{"question": "b"}]}', "under 'train' and 'test'"),
+        ("a.xlsx", "question\na\n", "not an xlsx workbook"),
+        ("a.parquet", "question\na\n", "not a whole Parquet file"),
+        ("a.xls", "", "format of .* is unknown"),
+    ],
+)
+def test_what_cannot_be_read_says_why(tmp_path, name, text, cause):
+    with pytest.raises(InputError, match=cause):
+        read(saved(tmp_path, name, text))
+
+
+def test_an_endless_line_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("counterpoint.datasets.records.MAX_LINE_CHARACTERS", 100)
+    with pytest.raises(InputError, match="line 2 is over the limit of 100"):
+        read(write_lines(tmp_path / "a.jsonl", [{"question": "a"}, {"question": "a" * 200}]))
