@@ -70,9 +70,11 @@ def test_plain_equals_lm_evals_own_class(tasks, chat_folder, names, settings):
     theirs, _ = responses(
         HFLM(chat_folder, max_length=WINDOW, device="cpu", dtype="float32"), tasks, names, **settings
     )
-    assert [own.rstrip("\ufffd") if isinstance(own, str) else own for own in ours] == pytest.approx(
-        [own.rstrip("\ufffd") if isinstance(own, str) else own for own in theirs], rel=1e-5, abs=1e-3
-    )
+    for own, expected in zip(ours, theirs, strict=True):
+        if isinstance(own, str):
+            assert own.rstrip("\ufffd") == expected.rstrip("\ufffd")
+        else:
+            assert own == pytest.approx(expected, rel=1e-5, abs=1e-3)
 
 
 def test_the_command_feeds_the_paired_report(cli, kit, llm, tasks, tmp_path, monkeypatch):

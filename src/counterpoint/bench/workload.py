@@ -32,8 +32,8 @@ def read_requests(source: Source, selection: Selection) -> list[Request]:
     requests = list(islice(fitting, selection.skip, selection.skip + selection.count))
     if len(requests) < selection.count:
         raise InputError(
-            f"{source.name} has {len(requests)} fitting rows after --skip, and {selection.count} are needed, one "
-            "of them for the warm-up. Lower --requests, or widen --min-chars and --max-chars."
+            f"{source.name} has {len(requests)} fitting rows after --skip, and {selection.count} are "
+            "needed, one of them for the warm-up. Lower --requests, or widen --min-chars and --max-chars."
         )
     return requests
 

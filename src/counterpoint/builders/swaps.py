@@ -26,7 +26,6 @@ _BY_FORM = {
     "year": r"(1\d|20)\d\d",
     "date": rf"(?=.*\b({_MONTHS})\b)(?=.*\d).*|({_MONTHS})|\d{{1,4}}([-/.])\d\d?\3\d{{1,4}}",
     "number": rf"[-+]?[\d.,]+|({_NUMBERS})",
-    "quantity": r".*\d.*",
 }
 _BY_QUESTION = {
     "person": r"\b(who|whom|whose)\b",
@@ -44,6 +43,8 @@ def kind_of(row: Row, answer: str) -> str:
     for kind, pattern in _BY_QUESTION.items():
         if regex.search(pattern, question):
             return kind
+    if any(map(str.isdigit, answer)):
+        return "quantity"
     noun = regex.search(_HEAD_NOUN, question)
     return f"{noun[1] or noun[2]} (asked)" if noun else "name" if answer[0].isupper() else "phrase"
 
