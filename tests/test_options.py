@@ -138,3 +138,18 @@ def test_bad_options_are_refused_before_any_work(llm, arguments, message):
         with pytest.raises(InputError, match=message):
             call("Why?", **arguments)
     assert llm.stats.passes == passes
+
+
+def test_presence_and_frequency_penalties_count_only_what_was_written():
+    # Token 20 leads by ln 4 = 1.39, and the prompt is full of it.
+    llm = LLM(tiny.constant_model({20: 0.8, 21: 0.2}), tokenizer := tiny.byte_tokenizer())
+
+    def write(**options):
+        return llm.generate(prompt=tokenizer.decode([20] * 9), max_tokens=6, **options).token_ids
+
+    assert write(presence_penalty=1.5) == [20, 21, 20, 20, 20, 20]
+    assert write(frequency_penalty=0.5) == [20, 20, 20, 21, 20, 21]
+    assert write(logit_bias={21: 1.3}) == [20] * 6
+    assert write(logit_bias={21: 1.5}) == [21] * 6
+    # A ban comes before the mask, which would otherwise hold nothing else.
+    assert write(logit_bias={20: -100}, contrast_prompt="", method="cad:plausibility=1") == [21] * 6

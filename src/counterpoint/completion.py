@@ -19,6 +19,21 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class Candidate:
+    token_id: int
+    text: str
+    probability: float
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The likeliest tokens in one branch, or after the contrast."""
+
+    name: str
+    candidates: tuple[Candidate, ...]
+
+
+@dataclass(frozen=True)
 class TraceStep:
     """How the method acted at one token."""
 
@@ -39,6 +54,8 @@ class TraceStep:
     """The probability of the main branch's best token."""
     rank_correlation: float
     """Spearman's rho between the main branch's ranks of its 20 best tokens and the method's."""
+    top: tuple[Ranking, ...] = ()
+    """With `trace_top`: a ranking for each branch, and last the method's."""
 
 
 @dataclass(frozen=True)

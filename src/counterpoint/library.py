@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from counterpoint.models.model import Model, Origin
 from counterpoint.models.runner import Variant
 from counterpoint.models.selection import RunnerName
 from counterpoint.models.served_adapter import Unadapted, unwrap_peft
+from counterpoint.names import Name, name_of, unknown_name
 from counterpoint.prompts.builder import PromptBuilder
 
 LEAST_PREFIX_MEMORY = 64 * 2**20
@@ -76,6 +78,7 @@ class Library:
         self._adapters: dict[Path, tuple[int, AdapterRecord, Adapter]] = {}
         self._extracted: dict[ExtractedFrom, Path] = {}
         self._unadapted: Unadapted | None = None
+        self._sealed: dict[Name, Weights] | None = None
 
     @property
     def models(self) -> list[Model]:
@@ -89,7 +92,16 @@ class Library:
             return int(self.budget.limit)
         return max(self.main.runner.weight_bytes // 16, LEAST_PREFIX_MEMORY)
 
+    def seal(self, named: Mapping[Name, Branch]) -> None:
+        """Loads what these branches use. From then on only these names are known, and no file is read."""
+        self._sealed = {name: self.weights(replace(own, own_template=True)) for name, own in named.items()}
+
     def weights(self, branch: Branch) -> Weights:
+        if self._sealed is not None and (name := name_of(branch)):
+            if name not in self._sealed:
+                raise unknown_name(name, self._sealed)
+            found = self._sealed[name]
+            return found if branch.own_template else replace(found, builder=self.builder)
         with self._lock:
             if branch.model is None:
                 return Weights(self.main, self._variant(branch.adapter), self.builder)

@@ -13,6 +13,7 @@ from typing import Any, Unpack, overload
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from counterpoint.backend import Backend
 from counterpoint.completion import Completion, Score, Usage
 from counterpoint.engine.decoding import Decoding
 from counterpoint.engine.engine import Engine
@@ -124,6 +125,7 @@ class LLM:
         self._planner = Planner(self._library, speculation=speculation)
         prefixes = self._library.default_prefix_memory() if prefixes is None else prefixes
         self._engine = Engine(max_batch, max_step_tokens, prefixes)
+        self._backend = Backend(self._library, self._planner, self._engine)
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:

@@ -9,6 +9,10 @@ from counterpoint.errors import InputError, invalid_value
 
 MAX_BEAMS = 256
 MAX_TOP_LOGPROBS = 1000
+# The logit bias that takes a token out of the running.
+BAN = -100
+
+TokenId = Annotated[int, Field(ge=0)]
 
 
 class Options(TypedDict, total=False):
@@ -21,6 +25,10 @@ class Options(TypedDict, total=False):
     top_p: float | None
     min_p: float | None
     repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    response_format: Mapping[str, Any] | None
     seed: int | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
@@ -31,6 +39,7 @@ class Options(TypedDict, total=False):
     truncate: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     trace: bool | None
+    trace_top: int | None
     logprobs: int | None
 
 
@@ -44,12 +53,16 @@ class DecodingOptions(BaseModel):
     top_p: float = Field(default=1.0, gt=0, le=1)
     min_p: float = Field(default=0.0, ge=0, le=1)
     repetition_penalty: float = Field(default=1.0, gt=0)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=BAN, le=-BAN)]] = Field(default_factory=dict)
+    response_format: dict[str, Any] = Field(default_factory=lambda: {"type": "text"})
     seed: int | None = None
     stop: Annotated[
         tuple[Annotated[str, Field(min_length=1)], ...],
         BeforeValidator(lambda stop: (stop,) if isinstance(stop, str) else stop),
     ] = ()
-    stop_token_ids: tuple[Annotated[int, Field(ge=0)], ...] = ()
+    stop_token_ids: tuple[TokenId, ...] = ()
     beams: int = Field(default=1, ge=1, le=MAX_BEAMS)
     length_penalty: float = Field(default=1.0, ge=-20, le=20)
     first_line: bool = False
@@ -57,7 +70,12 @@ class DecodingOptions(BaseModel):
     truncate: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     trace: bool = False
+    trace_top: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
     logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
+
+    @property
+    def has_grammar(self) -> bool:
+        return self.response_format.get("type") != "text"
 
 
 def read_options(given: Mapping[str, Any]) -> DecodingOptions:
@@ -80,5 +98,9 @@ def check_combination(options: DecodingOptions) -> None:
         )
     if options.beams > 1 and options.temperature > 0:
         raise InputError("Beam search does not sample. Set temperature to 0, or beams to 1.")
+    if options.has_grammar and (options.min_tokens or options.ignore_eos):
+        raise InputError("response_format decides where the text ends. Leave out min_tokens and ignore_eos.")
+    if options.trace_top and not options.trace:
+        raise InputError("trace_top adds to the trace. Set trace too.")
     if options.beams == 1 and options.length_penalty != 1:
         raise InputError("length_penalty only ranks beams. Set beams above 1, or leave it out.")

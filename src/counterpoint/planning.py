@@ -1,14 +1,16 @@
 """Turns a request into a job for the engine. Everything that can be refused is refused here."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from counterpoint.completion import Usage
 from counterpoint.engine.beams import BeamSearch
 from counterpoint.engine.decoding import Decoding
 from counterpoint.engine.generation import Generation
+from counterpoint.engine.grammar import Grammars
 from counterpoint.engine.lane import Lane
 from counterpoint.engine.lookahead import LookaheadSearch
 from counterpoint.engine.scoring import Scoring
@@ -99,15 +101,21 @@ class Planner:
         self._library = library
         self._main = library.main
         self._texts = TokenTexts(library.main.tokenizer)
+        self.grammars = Grammars(library.main.tokenizer, library.main.vocabulary_size, library.main.eos)
 
     def decoding(self, request: Request, *, streamed: bool) -> Decoding:
+        return self.samples(request, 1, streamed=streamed)[0]
+
+    def samples(self, request: Request, count: int, *, streamed: bool, fill: bool = False) -> list[Decoding]:
+        """With `fill`, `max_tokens` is lowered to what the KV budget holds, as it is to the window."""
         chosen = choose_method(request)
         options = read_options(request.options)
         check_options(chosen, options)
-        if unknown := [token for token in options.stop_token_ids if token >= self._main.vocabulary_size]:
-            raise InputError(
-                f"stop_token_ids holds {unknown[0]}, but token ids end at {self._main.vocabulary_size - 1}."
-            )
+        for name in ("stop_token_ids", "logit_bias"):
+            if (largest := max(getattr(options, name), default=0)) >= self._main.vocabulary_size:
+                raise InputError(
+                    f"{name} holds {largest}, but token ids end at {self._main.vocabulary_size - 1}."
+                )
         cast = self._cast(request, chosen, options, scoring=False)
         # An encoder's prompt does not share its window with the answer.
         rooms = (0, 0) if self._main.has_encoder else (max(options.min_tokens, 1), options.max_tokens)
@@ -127,6 +135,10 @@ class Planner:
         ]
         max_tokens = min([options.max_tokens, *left])
         width = cast.method.width if isinstance(cast.method, Lookahead) else options.beams
+        if fill:
+            lengths, limit = range(1, max_tokens + 1), self._library.budget.limit
+            fitting = bisect_right(lengths, limit, key=lambda new: _memory(lanes, new, width - 1))
+            max_tokens = max(fitting, 1)
         self._check_memory(lanes, max_tokens, forks=width - 1 if max_tokens > 1 else 0)
 
         chat = self._library.builder.is_chat(request)
@@ -146,9 +158,17 @@ class Planner:
             streamed=streamed,
             speculation=self._speculation,
         )
-        if isinstance(cast.method, Lookahead):
-            return LookaheadSearch(lanes, brief)
-        return BeamSearch(lanes, brief) if options.beams > 1 else Generation(lanes, brief)
+        kind = (
+            LookaheadSearch if isinstance(cast.method, Lookahead) else BeamSearch if width > 1 else Generation
+        )
+        grammar = self.grammars.compile(options.response_format, phase) if options.has_grammar else None
+        return [
+            kind(
+                self._lanes(cast, prompts.tokens),
+                replace(brief, sample_index=index, grammar=grammar and grammar.fork()),
+            )
+            for index in range(count)
+        ]
 
     def prepare(self, method: Method) -> int | None:
         cast = self._cast(Request(prompt="", contrast_prompt=""), method, DecodingOptions(), scoring=False)
@@ -232,16 +252,20 @@ class Planner:
             )
 
     def _check_memory(self, lanes: Sequence[Lane], new_tokens: int, forks: int = 0) -> None:
-        """Counts the least that forks take. How far they part is known only as they run."""
-        needed = 0
-        for lane in (lane for lane in lanes if not lane.lender):
-            runner, length = lane.runner, len(lane.source) + len(lane.tokens) + new_tokens
-            needed += runner.cache_bytes(length) + forks * runner.cache_bytes(
-                1 if runner.forks_freely else length
-            )
-        if needed > self._library.budget.limit:
+        if (needed := _memory(lanes, new_tokens, forks)) > self._library.budget.limit:
             raise InputError(
                 f"This request needs {show_size(needed)} of KV memory, and the budget is "
                 f"{show_size(self._library.budget.limit)}. Raise --kv-memory (kv_memory in Python), "
                 "shorten the prompt, or ask for fewer tokens, beams or candidates."
             )
+
+
+def _memory(lanes: Sequence[Lane], new_tokens: int, forks: int) -> int:
+    """Counts the least that forks take. How far they part is known only as they run."""
+    needed = 0
+    for lane in (lane for lane in lanes if not lane.lender):
+        runner, length = lane.runner, len(lane.source) + len(lane.tokens) + new_tokens
+        needed += runner.cache_bytes(length) + forks * runner.cache_bytes(
+            1 if runner.forks_freely else length
+        )
+    return needed

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from counterpoint.methods import Method
     from counterpoint.prompts.templates import Template
 
-__all__ = ["Message", "Query", "Request", "TokenQuery", "is_list_of"]
+__all__ = ["Message", "Query", "Request", "TokenPrompt", "TokenQuery", "is_list_of"]
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,10 @@ class Request:
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    response_format: Mapping[str, Any] | None = None
     seed: int | None = None
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
@@ -60,6 +64,7 @@ class Request:
     truncate: bool | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     trace: bool | None = None
+    trace_top: int | None = None
     logprobs: int | None = None
 
     @property
@@ -136,6 +141,12 @@ class Request:
                     )
         if self.messages is not None and (self.template or self.topic or self.chat is False):
             raise InputError("template, topic and chat=False apply to a question, not to messages.")
+
+
+class TokenPrompt(str):
+    """A verbatim prompt that is tokenised already."""
+
+    tokens: Sequence[int] = ()
 
 
 @dataclass(frozen=True)

@@ -139,6 +139,10 @@ class Decoding(Group):
     repetition_penalty: Annotated[float | None, decoding_flag("Above 1 discourages tokens already seen.")] = (
         None
     )
+    presence_penalty: Annotated[float | None, decoding_flag("Taken from tokens already written.")] = None
+    frequency_penalty: Annotated[float | None, decoding_flag("The same, for each time written.")] = None
+    logit_bias: Annotated[str | None, decoding_flag("A JSON object of token ids and biases.")] = None
+    response_format: Annotated[str | None, decoding_flag("OpenAI's JSON object of that name.")] = None
     seed: Annotated[int | None, decoding_flag("Makes sampling repeatable.")] = None
     stop: Annotated[list[str] | None, decoding_flag("Stop before this text. Repeatable.")] = None
     stop_token_ids: Annotated[list[int] | None, decoding_flag("Stop at this token id. Repeatable.")] = None
@@ -153,10 +157,8 @@ class Decoding(Group):
 
     def given(self) -> dict[str, Any]:
         given = super().given()
-        if self.chat_template_kwargs is not None:
-            given["chat_template_kwargs"] = read_json_object(
-                "--chat-template-kwargs", self.chat_template_kwargs
-            )
+        for name in given.keys() & {"chat_template_kwargs", "logit_bias", "response_format"}:
+            given[name] = read_json_object(f"--{name.replace('_', '-')}", given[name])
         return given
 
 

@@ -10,7 +10,8 @@ from counterpoint.errors import InputError
 OPTION_FIELDS = (
     "max_tokens", "min_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed",
     "stop", "stop_token_ids", "beams", "length_penalty", "first_line", "ignore_eos", "truncate",
-    "chat_template_kwargs", "method", "template", "tools",
+    "chat_template_kwargs", "method", "template", "tools", "presence_penalty", "frequency_penalty",
+    "logit_bias", "response_format",
 )  # fmt: skip
 # Besides its own name, a field has usual names, and after `/` some that count only in their absence.
 _NAMES = {

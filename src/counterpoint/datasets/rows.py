@@ -210,7 +210,7 @@ def _structure(name: str, value: Any) -> Any:
 
 
 def _option(name: str, value: Any) -> Any:
-    if name in ("stop_token_ids", "chat_template_kwargs", "tools"):
+    if name in ("stop_token_ids", "chat_template_kwargs", "tools", "logit_bias", "response_format"):
         structure = _structure(name, value)
         if name == "chat_template_kwargs" and not isinstance(structure, dict | None):
             raise InputError("its chat_template_kwargs must be a JSON object.")

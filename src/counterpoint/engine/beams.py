@@ -39,7 +39,9 @@ class BeamSearch(Decoding):
         width, position = self.brief.options.beams, len(beams[0].transcript)
         branches = zip(*([lane.take() for lane in beam.lanes] for beam in beams), strict=True)
         outputs = [Output.joined(rows) for rows in branches]
-        verdict = self._judge(outputs, [position] * len(beams), [beam.state for beam in beams])
+        verdict = self._judge(
+            outputs, [beam.lanes[0].tokens for beam in beams], [beam.state for beam in beams]
+        )
         logits = outputs[0].logits
         totals = torch.stack(
             [

@@ -21,20 +21,21 @@ class Decoding(Job):
     def __init__(self, lanes: Sequence[Lane], brief: Brief) -> None:
         super().__init__(lanes)
         self.brief = brief
-        self.sampler = Sampler(brief.options, brief.eos)
+        self.prompt = tuple(lanes[0].tokens)
+        self.sampler = Sampler(brief.options, brief.eos, len(self.prompt), brief.sample_index, brief.grammar)
         self.pieces: deque[Piece] = deque()
         self.completion: Completion | None = None
 
     def _new_transcript(self) -> Transcript:
         return Transcript(self.brief, self.sampler.stop_tokens)
 
-    def _judge(self, outputs: Sequence[Output], positions: Sequence[int], states: Sequence[Any]) -> Verdict:
-        """`outputs` has one entry for each branch, with a row for each of the output's `positions`."""
+    def _judge(self, outputs: Sequence[Output], seen: Sequence[list[int]], states: Sequence[Any]) -> Verdict:
+        """`outputs` has one entry for each branch, with a row for each text in `seen`."""
         return apply_method(
             self.brief.method,
             [output.logits for output in outputs],
             vocabulary_size=self.brief.vocabulary_size,
-            banned=[self.sampler.banned(position) for position in positions],
+            banned=[self.sampler.banned(len(own) - len(self.prompt), own) for own in seen],
             eos=self.sampler.eos,
             exits=outputs[0].exits,
             states=states,
@@ -60,7 +61,8 @@ class Decoding(Job):
         trace = logprobs = None
         if options.trace:
             plain = self.sampler.penalise(notes.plain_scores(verdict, row), logits, seen)
-            trace = notes.trace_step(verdict, row, token, int(self.sampler.draw(plain, position)), texts)
+            plain_token = int(self.sampler.draw(plain, position))
+            trace = notes.trace_step(verdict, row, token, plain_token, options.trace_top, texts)
         if options.logprobs is not None:
             logprobs = notes.token_logprobs(verdict, row, token, options.logprobs, texts)
         return trace, logprobs

@@ -53,7 +53,7 @@ class Draw:
         return self.method, self.sampler.eos, [output.logits.shape[1] for output in self.outputs]
 
     def seen_at(self, row: int) -> Sequence[int]:
-        return self.seen[: self.seen_count + row] if self.sampler.penalises else ()
+        return self.seen[: self.seen_count + row] if self.sampler.reads_text else ()
 
 
 def resolve(draws: Sequence[Draw]) -> None:
@@ -75,7 +75,11 @@ def judge(group: Sequence[Draw]) -> Verdict:
         first.method,
         [output.logits for output in outputs],
         vocabulary_size=first.vocabulary_size,
-        banned=[draw.sampler.banned(draw.position + row) for draw in group for row in range(draw.rows)],
+        banned=[
+            draw.sampler.banned(draw.position + row, draw.seen_at(row))
+            for draw in group
+            for row in range(draw.rows)
+        ],
         eos=first.sampler.eos,
         exits=outputs[0].exits,
         states=[draw.state for draw in group for _ in range(draw.rows)],

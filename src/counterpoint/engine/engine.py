@@ -25,11 +25,12 @@ class Engine:
 
     def __init__(self, max_batch: int, max_step_tokens: int, prefix_memory: int) -> None:
         self.scheduler = Scheduler(max_batch, max_step_tokens, prefix_memory)
+        self.max_batch = max_batch
         self._lock = threading.Lock()
 
     def add(self, job: Job) -> None:
-        with self._lock:
-            self.scheduler.waiting.append(job)
+        # No lock, which a thread that steps without pause would keep for long. Appending is atomic.
+        self.scheduler.waiting.append(job)
 
     def cancel(self, job: Job) -> None:
         """Frees the job's caches now, or at the end of the step in progress."""
@@ -52,7 +53,7 @@ class Engine:
 
     def in_order(self, items: Iterable[T]) -> Iterator[T]:
         """Runs those items that are jobs, and yields every item in turn, reading only a little ahead."""
-        batch = self.scheduler.max_batch
+        batch = self.max_batch
         source = iter(items)
         pending: deque[T] = deque()
 

@@ -22,7 +22,7 @@ class LookaheadSearch(Decoding):
 
         while not transcript.finish_reason:
             position, logits = len(transcript), output.logits[0]
-            verdict = self._judge([output], [position], [None])
+            verdict = self._judge([output], [lane.tokens], [None])
             scores = self._scores(verdict, 0, logits, lane.tokens)
             best = scores.topk(min(method.width, int(verdict.candidates.sum())))
             tokens = best.indices.tolist()

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from counterpoint.completion import Logprob, TokenLogprobs, TraceStep
+from counterpoint.completion import Candidate, Logprob, Ranking, TokenLogprobs, TraceStep
 from counterpoint.engine.text import TokenTexts
 from counterpoint.methods.apply import Verdict
 from counterpoint.methods.maths import confidence, jsd
@@ -20,7 +20,9 @@ def gate_at(verdict: Verdict, row: int) -> bool | None:
     return None if verdict.ruling.gate is None else bool(verdict.ruling.gate[row])
 
 
-def trace_step(verdict: Verdict, row: int, token: int, plain_token: int, texts: TokenTexts) -> TraceStep:
+def trace_step(
+    verdict: Verdict, row: int, token: int, plain_token: int, top: int, texts: TokenTexts
+) -> TraceStep:
     main, *others = verdict.step.logprobs
     rival = verdict.ruling.rival if verdict.ruling.rival is not None else next(iter(others), None)
     weight = verdict.ruling.weight
@@ -36,7 +38,24 @@ def trace_step(verdict: Verdict, row: int, token: int, plain_token: int, texts: 
         plain_text=texts.name(plain_token),
         confidence=float(confidence(main[row])),
         rank_correlation=_rank_correlation(verdict, row),
+        top=_rankings(verdict, row, top, texts) if top else (),
     )
+
+
+def _rankings(verdict: Verdict, row: int, top: int, texts: TokenTexts) -> tuple[Ranking, ...]:
+    names = (branch.name for branch in verdict.method.branches())
+    views = list(zip(names, verdict.step.logprobs, strict=True))
+    rival = verdict.ruling.rival
+    if rival is not None and all(rival is not own for _, own in views):
+        views.append(("rival", rival))
+
+    def ranking(name: str, logprobs: Tensor) -> Ranking:
+        best = logprobs.topk(min(top, int(logprobs.isfinite().sum())))
+        pairs = zip(best.indices.tolist(), best.values.exp().tolist(), strict=True)
+        return Ranking(name, tuple(Candidate(token, texts.name(token), share) for token, share in pairs))
+
+    contrasted = ranking("contrasted", verdict.scores[row].log_softmax(-1))
+    return *(ranking(name, logprobs[row]) for name, logprobs in views), contrasted
 
 
 def _rank_correlation(verdict: Verdict, row: int) -> float:

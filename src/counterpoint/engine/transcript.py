@@ -6,6 +6,7 @@ import copy
 from dataclasses import dataclass, replace
 
 from counterpoint.completion import Completion, FinishReason, Piece, TokenLogprobs, TraceStep, Usage
+from counterpoint.engine.grammar import Grammar
 from counterpoint.engine.text import Detokenizer, Phase, ReasoningSplitter, StopFinder, TokenTexts
 from counterpoint.methods import Method
 from counterpoint.options import DecodingOptions
@@ -28,6 +29,8 @@ class Brief:
     streamed: bool
     speculation: bool
     """Whether to draft tokens, and to skip a second model where it has no say."""
+    sample_index: int = 0
+    grammar: Grammar | None = None
 
 
 @dataclass(frozen=True)

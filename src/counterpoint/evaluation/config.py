@@ -22,7 +22,9 @@ LOADING_KEYS = (
     "revision", "dtype", "device", "device_map", "max_model_len", "kv_memory", "trust_remote_code", "runner",
     "quantization", "speculation", "max_batch",
 )  # fmt: skip
-OPTION_KEYS = tuple(name for name in DecodingOptions.model_fields if name not in ("trace", "logprobs"))
+OPTION_KEYS = tuple(
+    name for name in DecodingOptions.model_fields if name not in ("trace", "trace_top", "logprobs")
+)
 
 
 class Settings(BaseModel):

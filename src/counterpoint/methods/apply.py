@@ -44,12 +44,12 @@ def apply_method(
     logits: Sequence[Tensor],
     *,
     vocabulary_size: int,
-    banned: Sequence[Sequence[int]] = (),
+    banned: Sequence[Sequence[int] | Tensor] = (),
     eos: tuple[int, ...] = (),
     exits: Sequence[Tensor] = (),
     states: Sequence[Any] | None = None,
 ) -> Verdict:
-    """`logits` has one [rows, head size] tensor for each branch, and `banned` a list for each row."""
+    """`logits` has one [rows, head size] tensor for each branch, and `banned` token ids for each row."""
     main = logits[0]
     width = max(branch.shape[-1] for branch in logits)
 
@@ -62,8 +62,10 @@ def apply_method(
     allowed = logprobs[0] > LOWEST_LOGPROB
     allowed[:, vocabulary_size:] = False
     for row, tokens in enumerate(banned):
-        for token in tokens:
-            allowed[row, token] = False
+        if len(tokens):
+            allowed[row].index_fill_(
+                0, torch.as_tensor(tokens).to(main.device, non_blocking=main.is_cuda), False
+            )
     step = Step(logprobs, allowed, eos, tuple(map(normalise, exits)), states or [None] * len(main))
     ruling = method.rule(step)
     if not isinstance(ruling, Ruling) or ruling.scores.shape != allowed.shape:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from counterpoint.errors import InputError
 
 _JSON_STRING = r'"(?:[^"\\]|\\.)*"'
-_PAIR = re.compile(rf'\s*([^=,"]+?)\s*=\s*(?:({_JSON_STRING})\s*|([^,]*))(?:,|\Z)')
+_PAIR = re.compile(rf'\s*+([^=,"]++)=\s*+(?:({_JSON_STRING})\s*|([^,]*))(?:,|\Z)')
 _COMBINATION = re.compile(r"\s\+\s")
 
 
@@ -27,7 +27,7 @@ def read_spec(spec: str) -> tuple[str, dict[str, str]]:
                 f"{spec!r}: expected key=value at {rest!r}. Put a value that holds a comma in double quotes."
             )
         key, quoted, bare = pair.groups()
-        if key in options:
+        if (key := key.rstrip()) in options:
             raise InputError(f"{spec!r} gives {key} twice. Keep one.")
         options[key] = _read_value(spec, key, quoted or bare.strip())
         rest = rest[pair.end() :]

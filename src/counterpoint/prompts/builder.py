@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from counterpoint.errors import InputError, first_line
@@ -11,7 +10,7 @@ from counterpoint.prompts.encoder import TextEncoder
 from counterpoint.prompts.inline import with_passages
 from counterpoint.prompts.messages import text_messages
 from counterpoint.prompts.templates import CHAT_QUESTION, Template, find_template
-from counterpoint.request import Message, Request
+from counterpoint.request import Message, Request, TokenPrompt
 
 RESERVED_TEMPLATE_ARGUMENTS = ("tokenize", "add_generation_prompt", "conversation", "messages", "return_dict")
 
@@ -47,6 +46,8 @@ class PromptBuilder:
         return self._render([turn], template_arguments)
 
     def tokens(self, request: Request, text: str) -> list[int]:
+        if isinstance(text, TokenPrompt):
+            return list(text.tokens)
         # A chat template writes its own BOS.
         tokens = self.encoder.encode(text, add_special_tokens=not self.is_chat(request))
         return tokens or [self.start_token()]
@@ -84,7 +85,7 @@ class PromptBuilder:
                     **self.encoder.shield(arguments),
                 )
             )
-        except (TemplateError, ValueError, TypeError) as error:
+        except Exception as error:  # a template is a program, and can raise anything
             raise InputError(
                 f"The chat template of {self._model_name} refused the messages: {first_line(error)}"
             ) from error

@@ -1,0 +1,104 @@
+"""`counterpoint serve`."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated
+
+import typer
+
+from counterpoint.cli import flags
+from counterpoint.errors import InputError, needing_extra
+from counterpoint.options import check_combination, read_options
+from counterpoint.prompts.inline import read_delimiters
+from counterpoint.server.settings import Limits, Settings
+
+server_flag, limit_flag = map(flags.panel, ("Server", "Limits"))
+
+
+@dataclass
+class LimitFlags(flags.Group):
+    max_body_bytes: Annotated[int, limit_flag("The size of a request.", min=1)] = Limits.max_body_bytes
+    max_documents: Annotated[int, limit_flag("Documents in a request.", min=1)] = Limits.max_documents
+    max_output_tokens: Annotated[int, limit_flag("Tokens in an answer.", min=1)] = Limits.max_output_tokens
+    max_choices: Annotated[int, limit_flag("A request's n, times its prompts.", min=1)] = Limits.max_choices
+    max_beams: Annotated[int, limit_flag("Beams, or search candidates.", min=1)] = Limits.max_beams
+    max_queue: Annotated[int, limit_flag("Choices that wait beyond --max-batch.", min=0)] = Limits.max_queue
+
+
+@flags.with_groups
+def serve(
+    model: flags.Model,
+    method: Annotated[str | None, typer.Option(help="For requests that name none. Default adacad.")] = None,
+    adapter: Annotated[
+        list[str] | None, typer.Option(help="NAME=DIR, for lgcd:adapter=NAME. Repeatable.")
+    ] = None,
+    amateur: Annotated[
+        list[str] | None, typer.Option(help="NAME=MODEL, for cd:amateur=NAME and the like. Repeatable.")
+    ] = None,
+    method_files: flags.MethodFiles = None,
+    context_between: Annotated[
+        list[str] | None, flags.prompt_flag("More delimiters of context, as '<docs>...</docs>'. Repeatable.")
+    ] = None,
+    host: Annotated[str, server_flag("The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, server_flag("0 takes any free port.", min=0, max=65535)] = 8000,
+    api_key: Annotated[
+        str | None, server_flag("The key that clients must send.", envvar="COUNTERPOINT_API_KEY")
+    ] = None,
+    served_model_name: Annotated[
+        list[str] | None, server_flag("Another name that clients may call the model. Repeatable.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, server_flag("A site whose pages may call the server. Repeatable.")
+    ] = None,
+    shutdown_timeout: Annotated[
+        int, server_flag("Seconds that requests in flight get after SIGTERM.", min=0)
+    ] = 600,
+    *,
+    limits: LimitFlags,
+    decoding: flags.Decoding,
+    loading: flags.BatchLoading,
+) -> None:
+    """Serve OpenAI's API, and a page that shows the contrast. Decoding flags set the requests' defaults."""
+    if api_key is not None and not api_key.strip():
+        raise InputError("--api-key is blank. Give a key, or leave the flag out.")
+    check_combination(read_options({"max_tokens": limits.max_output_tokens} | decoding.given()))
+    if (decoding.max_tokens or 0) > limits.max_output_tokens or (decoding.beams or 0) > limits.max_beams:
+        raise InputError(
+            "--max-tokens or --beams is over its limit. Raise --max-output-tokens or --max-beams."
+        )
+    settings = Settings(
+        names=list(dict.fromkeys([*(served_model_name or []), model])),
+        method=method,
+        adapters=_named("--adapter", "DIR", adapter),
+        amateurs=_named("--amateur", "MODEL", amateur),
+        delimiters=[read_delimiters(text) for text in context_between or []],
+        options=decoding.given(),
+        api_key=api_key and api_key.strip(),
+        origins=[origin.rstrip("/") for origin in allow_origin or []],
+        limits=Limits(**limits.given()),
+    )
+
+    with needing_extra("server", "serve"):
+        from counterpoint.server.listening import bind, listen
+        from counterpoint.server.service import Service
+    from counterpoint.llm import LLM
+    from counterpoint.methods import load_methods, parse_method
+
+    for path in method_files or []:
+        load_methods(path)
+    if method is not None:
+        parse_method(method)
+    with bind(host, port) as listener:
+        listen(Service(LLM(model, **loading.given()), settings), listener, shutdown_timeout)
+
+
+def _named(flag: str, kind: str, pairs: list[str] | None) -> dict[str, str]:
+    named: dict[str, str] = {}
+    for pair in pairs or []:
+        name, _, value = (part.strip() for part in pair.partition("="))
+        if not (value and re.fullmatch(r"\w[\w.-]*", name)):
+            raise InputError(f"{flag} takes NAME={kind}, with a name of letters and digits, not {pair!r}.")
+        if name in named:
+            raise InputError(f"{flag} gives the name {name} twice. Keep one.")
+        named[name] = value
+    return named

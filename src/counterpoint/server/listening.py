@@ -1,0 +1,50 @@
+"""Runs the routes under uvicorn."""
+
+import logging
+import signal
+import socket
+from ipaddress import ip_address
+
+import uvicorn
+
+from counterpoint.errors import InputError, warn
+from counterpoint.server.app import build_app
+from counterpoint.server.errors import logger
+from counterpoint.server.service import Service
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Takes the port without listening, so that a clash shows before a model loads for minutes."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port."
+        ) from None
+    return listener
+
+
+def listen(service: Service, listener: socket.socket, shutdown_timeout: int) -> None:
+    """Returns after SIGTERM or Ctrl-C, once the requests in flight have ended."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    # No access log, because a URL can hold a client's text.
+    config = uvicorn.Config(
+        build_app(service), log_level="warning", access_log=False, timeout_graceful_shutdown=shutdown_timeout
+    )
+    # uvicorn raises the signal again after its shutdown, which would make a clean stop look like a crash.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    host, port = listener.getsockname()[:2]
+    if not ip_address(host).is_loopback and not service.settings.api_key:
+        warn(f"Anyone who can reach {host} can use this server. Set --api-key.")
+    listener.listen(config.backlog)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    logger.info(f"Serving {service.settings.names[0]} at {url}, by default with {service.catalog.default}")
+    uvicorn.Server(config).run([listener])

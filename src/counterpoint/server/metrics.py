@@ -1,0 +1,57 @@
+"""Prometheus figures."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from counterpoint.llm import Stats
+
+SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 600)
+GAUGES = {
+    "running": ("running_choices", "Choices being written."),
+    "waiting": ("waiting_choices", "Choices in the queue."),
+    "kv_bytes": ("kv_cache_bytes", "Cache held by running requests."),
+    "prefix_bytes": ("prefix_cache_bytes", "Cache kept for reuse, which gives way to running requests."),
+    "kv_limit": ("kv_cache_limit_bytes", "The budget for both."),
+}
+COUNTERS = {
+    "preemptions": ("preemptions", "Times that a request lost its cache for want of memory."),
+    "tokens_reused": ("reused_tokens", "Prompt tokens taken from a cache."),
+    "tokens_drafted": ("drafted_tokens", "Tokens guessed ahead."),
+    "drafts_accepted": ("accepted_draft_tokens", "Guesses that came true."),
+}
+
+
+class Metrics(Collector):
+    def __init__(self, stats: Callable[[], Stats], alive: Callable[[], bool]) -> None:
+        self._stats, self._alive = stats, alive
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+
+        def counter(name: str, help: str, *labels: str) -> Counter:
+            return Counter(f"counterpoint_{name}", help, labels, registry=self.registry)
+
+        def seconds(name: str, help: str) -> Histogram:
+            return Histogram(
+                f"counterpoint_{name}", help, ["method"], registry=self.registry, buckets=SECONDS
+            )
+
+        self.requests = counter(
+            "requests", "Requests that reached the engine.", "method", "context", "outcome"
+        )
+        self.lacked_context = counter("plain_without_context", "Requests run as plain for want of context.")
+        self.errors = counter("http_errors", "Error responses.", "status")
+        self.prompt_tokens = counter("prompt_tokens", "Tokens in the main branch's prompts.", "method")
+        self.completion_tokens = counter("completion_tokens", "Tokens written.", "method")
+        self.first_token = seconds("time_to_first_token_seconds", "From arrival to the first token.")
+        self.latency = seconds("request_latency_seconds", "From arrival to the end, for finished requests.")
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._stats()
+        yield GaugeMetricFamily("counterpoint_engine_up", "Whether the engine runs.", self._alive())
+        for family, table in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
+            for field, (name, help) in table.items():
+                yield family(f"counterpoint_{name}", help, getattr(stats, field))

@@ -1,0 +1,84 @@
+"""Each framework's stock RAG chain, pointed at the server."""
+
+import json
+
+import httpx
+import pytest
+from cases import CONTEXT, QUESTION
+
+from counterpoint.prompts.inline import STOCK_DELIMITERS
+
+
+@pytest.fixture
+def wire(server, library):
+    """A client for a framework, and a check of what went through it."""
+    sent = []
+    client = httpx.Client(event_hooks={"request": [lambda request: sent.append(json.loads(request.content))]})
+    labels = {"method": "adacad", "outcome": "finished"}
+    before = {
+        name: server.metric("requests_total", context=name, **labels) for name in STOCK_DELIMITERS.values()
+    }
+
+    def check(answer, source):
+        (body,) = sent
+        assert server.metric("requests_total", context=source, **labels) == before[source] + 1
+        prompt = body.get("prompt") or library.tokenizer.apply_chat_template(
+            body["messages"], tokenize=False, add_generation_prompt=True
+        ).removeprefix("<s>")
+        wanted, plain = (
+            library.generate(
+                prompt=prompt, contrast_prompt=prompt.replace(CONTEXT, ""), max_tokens=40, method=own
+            )
+            for own in ("adacad", "plain")
+        )
+        assert answer.strip() == wanted.text.strip() != plain.text.strip()
+
+    with client:
+        yield {"api_key": "none", "max_tokens": 40, "temperature": 0, "http_client": client}, check
+
+
+@pytest.mark.parametrize("chain", ["retrieval-qa-chat", "retrieval-qa-text", "stuff-documents"])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_langchain(server, wire, chain):
+    from langchain_classic.chains import RetrievalQA, create_retrieval_chain
+    from langchain_classic.chains.combine_documents import create_stuff_documents_chain
+    from langchain_core.embeddings import DeterministicFakeEmbedding
+    from langchain_core.prompts import ChatPromptTemplate
+    from langchain_core.vectorstores import InMemoryVectorStore
+    from langchain_openai import ChatOpenAI, OpenAI
+
+    settings, check = wire
+    retriever = InMemoryVectorStore.from_texts([CONTEXT], DeterministicFakeEmbedding(size=4)).as_retriever()
+    kind = OpenAI if chain == "retrieval-qa-text" else ChatOpenAI
+    llm = kind(base_url=f"{server.url}/v1", model="tiny", **settings)
+    if chain == "stuff-documents":
+        turns = [("system", "Answer from this:\n<context>{context}</context>"), ("human", "{input}")]
+        stuffing = create_stuff_documents_chain(llm, ChatPromptTemplate(turns))
+        parts = create_retrieval_chain(retriever, stuffing).stream({"input": QUESTION})
+        check("".join(part.get("answer", "") for part in parts), "context-tags")
+    else:
+        check(RetrievalQA.from_chain_type(llm, retriever=retriever).invoke(QUESTION)["result"], "langchain")
+
+
+@pytest.mark.parametrize(
+    "engine", ["query-text", "query-chat", "query-openai", "context", "condense_plus_context"]
+)
+def test_llamaindex(server, wire, engine, monkeypatch):
+    from llama_index.core import Document, MockEmbedding, Settings, VectorStoreIndex
+    from llama_index.llms.openai import OpenAI
+    from llama_index.llms.openai_like import OpenAILike
+
+    settings, check = wire
+    monkeypatch.setattr("llama_index.core.global_tokenizer", str.split)
+    settings |= {"api_base": f"{server.url}/v1"}
+    if engine == "query-openai":
+        llm = OpenAI(model="gpt-3.5-turbo", **settings)
+    else:
+        llm = OpenAILike(model="tiny", is_chat_model=engine != "query-text", **settings)
+    monkeypatch.setattr(Settings, "_llm", llm)
+    index = VectorStoreIndex.from_documents([Document(text=CONTEXT)], embed_model=MockEmbedding(embed_dim=4))
+    if engine.startswith("query"):
+        answer = index.as_query_engine().query(QUESTION)
+    else:
+        answer = index.as_chat_engine(chat_mode=engine).chat(QUESTION)
+    check(str(answer), "llamaindex")

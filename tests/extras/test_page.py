@@ -1,0 +1,94 @@
+import json
+import shlex
+
+import pytest
+from cases import CONTEXT, QUESTION
+from playwright.sync_api import expect
+from serving import USER, eventually, running, say
+
+pytestmark = pytest.mark.slow
+MARKUP = "<img src=x onerror=alert(1)>'"
+
+
+@pytest.fixture
+def page(browser):
+    page, faults = browser.new_page(), []
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("dialog", lambda dialog: faults.append(dialog))
+    page.on("request", lambda own: own.url.startswith(("http://127.0.0.1:", "data:")) or faults.append(own))
+    yield page
+    page.close()
+    assert not faults
+
+
+def run(page):
+    expect(page.locator("#run")).to_be_enabled()
+    page.locator("#question").press("Control+Enter")
+    expect(page.get_by_role("status")).to_have_text("Done.", timeout=60_000)
+
+
+def test_answers_stand_side_by_side_and_tokens_open_by_keyboard(page, server, library):
+    page.goto(server.url)
+    page.get_by_label("Documents").fill(f"{CONTEXT}\n---\nIt is cold.")
+    page.get_by_label("Question").fill(QUESTION)
+    page.get_by_label("Most tokens").fill("12")
+    page.get_by_label("lgcd:adapter=recall").check()
+    run(page)
+    expect(page.locator("article h2")).to_have_text(["plain", "adacad", "lgcd:adapter=recall"])
+    assert len({own.bounding_box()["y"] for own in page.locator("article").all()}) == 1
+    wanted = library.generate(messages=USER, context=[CONTEXT, "It is cold."], max_tokens=12, trace=True)
+    tokens = page.get_by_label("The answer of adacad").get_by_role("option")
+    assert tokens.all_text_contents() == [step.text for step in wanted.trace]
+    assert len(set(tokens.evaluate_all("all => all.map(own => getComputedStyle(own).backgroundColor)"))) > 3
+
+    page.locator("#run").focus()
+    for key in ("Tab", "Tab", "ArrowRight"):
+        page.keyboard.press(key)
+    expect(page.locator("#detail caption")).to_have_text(
+        ["main branch", "context-free branch", "after the contrast"]
+    )
+    expect(page.locator("#detail")).to_contain_text(f"Divergence {wanted.trace[1].divergence:.3f}")
+
+    command = shlex.split(page.locator("#request").text_content())
+    replayed = server.http.post(command[1], json=json.loads(command[command.index("-d") + 1])).json()
+    assert replayed["choices"][0]["message"]["content"] == wanted.text
+
+
+def test_text_stays_text_on_a_narrow_screen(page, server, library):
+    page.set_viewport_size({"width": 340, "height": 700})
+    page.goto(server.url)
+    page.get_by_role("button", name="Summary").click()
+    expect(page.get_by_label("Question")).to_have_value("Summarize the document in one sentence.")
+    page.get_by_label("Documents").fill(MARKUP)
+    page.get_by_label("Another method").fill(say(library.tokenizer, MARKUP))
+    run(page)
+    page.get_by_role("option").last.click()
+    page.get_by_text("The equivalent request").click()
+    expect(page.get_by_role("listbox").last).to_contain_text(MARKUP)
+    assert json.loads(shlex.split(page.locator("#request").text_content())[-1])["documents"] == [MARKUP]
+    assert page.locator("img").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") <= 340
+
+
+def test_errors_show_and_stop_cancels(page, server):
+    page.goto(server.url)
+    page.get_by_label("Documents").fill("")
+    page.get_by_label("Another method").fill("slow")
+    page.get_by_label("Most tokens").fill("1500")
+    page.get_by_label("Question").fill(QUESTION)
+    cancelled = server.metric("requests_total", method="slow", outcome="cancelled")
+    page.get_by_role("button", name="Run").click()
+    expect(page.locator("article .error")).to_contain_text("no context")
+    expect(page.get_by_label("The answer of slow").get_by_role("option").first).to_be_attached()
+    page.get_by_role("button", name="Stop").click()
+    eventually(lambda: server.metric("requests_total", method="slow", outcome="cancelled") > cancelled)
+
+
+def test_a_key_unlocks_a_model_with_no_chat_template(page, kit, tmp_path):
+    with running(tmp_path / "log", kit.folder, key="sesame") as server:
+        page.goto(server.url)
+        page.get_by_label("API key").fill("sesame")
+        page.keyboard.press("Enter")
+        run(page)
+        assert server.metric("requests_total", method="adacad", outcome="finished") == 1
+        assert "sesame" not in page.locator("#request").text_content()

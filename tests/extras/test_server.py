@@ -1,0 +1,309 @@
+"""OpenAI's API, through its own client, against a real process."""
+
+import json
+import math
+
+import openai
+import pytest
+from cases import CONTEXT, QUESTION
+from serving import USER, eventually, say
+
+IDS = {"return_token_ids": True}
+
+
+def create(server, extra=None, **body):
+    body = {"model": "tiny", "messages": USER, "max_tokens": 12} | body
+    return server.client.chat.completions.create(**body, extra_body=IDS | (extra or {}))
+
+
+@pytest.mark.parametrize(
+    ("served", "own"),
+    [
+        *((spec, spec) for spec in ("plain", "adacad", "cad:alpha=2", "dola", "contrastive-search")),
+        ("lgcd:adapter=recall", "lgcd:adapter={adapter}"),
+        ("cd:amateur=small", "cd:amateur={amateur}"),
+    ],
+)
+def test_every_method_gives_the_librarys_tokens(server, library, kit, served, own):
+    wanted = library.generate(messages=USER, context=CONTEXT, method=kit.spec(own), max_tokens=12)
+    plain = library.generate(messages=USER, context=CONTEXT, method="plain", max_tokens=12)
+    assert (wanted.token_ids == plain.token_ids) == (own == "plain")
+
+    reply = create(server, {"documents": [CONTEXT], "method": served})
+    (choice,) = reply.choices
+    assert (choice.token_ids, choice.message.content) == (wanted.token_ids, wanted.text)
+    assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (
+        wanted.usage.prompt_tokens,
+        wanted.usage.total_tokens,
+    )
+    assert reply.counterpoint["method"].startswith(served)
+    assert reply.counterpoint["context"] == "documents"
+
+    usage = {"include_usage": True}
+    by_name = {"model": f"tiny@{served}", "stream": True, "stream_options": usage}
+    *chunks, last = create(server, {"documents": [CONTEXT]}, **by_name)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == wanted.text
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert [chunk.choices[0].finish_reason for chunk in chunks][-2:] == [None, wanted.finish_reason]
+    assert (last.choices, last.usage) == ([], reply.usage)
+    assert {chunk.counterpoint["method"] for chunk in chunks} == {reply.counterpoint["method"]}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0.9, "seed": 3, "top_p": 0.8},
+        {"presence_penalty": -2, "frequency_penalty": -1},
+        {"logit_bias": {"70": 30}},
+        {"repetition_penalty": 0.3},
+        {"beams": 3},
+    ],
+)
+def test_options_reach_the_engine(server, library, options):
+    wanted, usual = (library.generate(messages=USER, max_tokens=12, **own) for own in (options, {}))
+    assert server.chat(**options)["choices"][0]["token_ids"] == wanted.token_ids != usual.token_ids
+
+
+def test_n_samples_differ_and_repeat_under_a_seed(server):
+    sampled = {"temperature": 1.5, "seed": 1}
+    three, again = (create(server, n=3, **sampled) for _ in range(2))
+    tokens = [choice.token_ids for choice in three.choices]
+    assert [choice.token_ids for choice in again.choices] == tokens
+    assert len(set(map(tuple, tokens))) == 3
+    one = create(server, **sampled)
+    assert (one.choices[0].token_ids, one.usage.prompt_tokens) == (tokens[0], three.usage.prompt_tokens)
+    assert three.usage.completion_tokens == sum(map(len, tokens))
+    streamed = [[], [], []]
+    for chunk in create(server, n=3, stream=True, **sampled):
+        streamed[chunk.choices[0].index] += chunk.choices[0].token_ids
+    assert streamed == tokens
+
+
+def test_streamed_korean_stops_before_a_stop_string(server, library):
+    method = say(library.tokenizer, "서울 🌧\u2028 END more")
+    chunks = create(server, {"method": method}, stop=" END", stream=True, max_tokens=40)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "서울 🌧\u2028"
+
+
+def test_logprobs_label_both_values_and_give_raw_bytes(server, library):
+    extra = {"documents": [CONTEXT], "method": "cad"}
+    content = create(server, extra, logprobs=True, top_logprobs=3).choices[0].logprobs.content
+    wanted = library.generate(messages=USER, context=CONTEXT, method="cad", max_tokens=12, logprobs=3)
+    assert [own.logprob for own in content] == pytest.approx(
+        [own.contrasted for own in wanted.logprobs], abs=1e-3
+    )
+    assert [own.model_logprob for own in content] == pytest.approx(
+        [own.model for own in wanted.logprobs], abs=1e-3
+    )
+    assert not math.isclose(content[0].logprob, content[0].model_logprob)
+    assert {len(own.top_logprobs) for own in content} == {3}
+
+    korean = create(server, {"method": say(library.tokenizer, "서울")}, logprobs=True).choices[0]
+    assert bytes(byte for own in korean.logprobs.content for byte in own.bytes).decode() == "서울"
+
+
+def test_the_trace_ranks_each_branch_and_the_contrast(server, library):
+    reply = server.chat(documents=[CONTEXT], trace=True, trace_top=2)
+    trace = reply["counterpoint"]["trace"]
+    assert [step["token_id"] for step in trace] == reply["choices"][0]["token_ids"]
+    main, bare, contrasted = trace[0]["top"]
+    assert [own["name"] for own in trace[0]["top"]] == ["main", "context-free", "contrasted"]
+    assert main["candidates"][0]["token_id"] == trace[0]["plain_token_id"]
+    assert [bare["candidates"][0]["token_id"]] == library.generate(messages=USER, max_tokens=1).token_ids
+    assert contrasted["candidates"][0]["token_id"] == trace[0]["token_id"]
+
+
+def test_text_completions(server, library):
+    def complete(prompt, extra=None, **body):
+        return server.client.completions.create(
+            model="tiny", prompt=prompt, max_tokens=8, **body, extra_body=IDS | (extra or {})
+        )
+
+    full = f"{CONTEXT}\n\n{QUESTION}"
+    wanted = library.generate(prompt=full, contrast_prompt=QUESTION, max_tokens=8)
+    for reply in (
+        complete(full, {"contrast_prompt": QUESTION}),
+        complete(QUESTION, {"documents": [CONTEXT]}),
+    ):
+        assert (reply.choices[0].text, reply.counterpoint["method"]) == (wanted.text, "adacad")
+
+    texts = [library.generate(prompt=prompt, max_tokens=8).text for prompt in ("One", "Two")]
+    for prompts in (["One", "Two"], [library.tokenizer.encode(prompt) for prompt in ("One", "Two")]):
+        assert [own.text for own in complete(prompts, n=2).choices] == [texts[0]] * 2 + [texts[1]] * 2
+    assert "".join(own.choices[0].text for own in complete("One", stream=True, echo=True)) == "One" + texts[0]
+    logprobs = complete("One", {"method": say(library.tokenizer, " the end")}, logprobs=2).choices[0].logprobs
+    assert (logprobs.tokens[:2], logprobs.text_offset[:2]) == ([" the", " "], [3, 7])
+
+
+def test_with_no_max_tokens_the_window_is_the_limit(server):
+    reply = server.post("/v1/completions", prompt="x" * 1700, ignore_eos=True).json()
+    assert (reply["usage"]["total_tokens"], reply["choices"][0]["finish_reason"]) == (2048, "length")
+
+
+@pytest.mark.parametrize(
+    "documents",
+    [
+        [{"title": "Orl", "text": CONTEXT}],
+        [{"data": {"text": CONTEXT, "title": "Orl"}}],
+        ["", f"Orl\n{CONTEXT}", {"title": "Empty", "text": " "}],
+    ],
+)
+def test_every_form_of_a_document(server, library, documents):
+    parts = [{"role": "user", "content": [{"type": "text", "text": QUESTION}]}]
+    wanted = library.generate(messages=USER, context=f"Orl\n{CONTEXT}", max_tokens=12)
+    assert server.chat(messages=parts, documents=documents)["choices"][0]["token_ids"] == wanted.token_ids
+
+
+@pytest.mark.parametrize(
+    ("role", "wrapping", "source"),
+    [
+        ("system", "Use this.\n<context>{}</context>", "context-tags"),
+        ("user", "<docs>{}</docs>", "delimiters"),
+        ("tool", "{}", "tools"),
+    ],
+)
+def test_context_is_found_in_the_messages(server, library, role, wrapping, source):
+    def turns(context):
+        return [{"role": role, "content": wrapping.format(context)}, *USER]
+
+    full, bare = (
+        library.tokenizer.apply_chat_template(turns(own), tokenize=False, add_generation_prompt=True)[3:]
+        for own in (CONTEXT, "")
+    )
+    wanted = library.generate(prompt=full, contrast_prompt=bare, method="cad", max_tokens=12)
+    reply = server.chat(messages=turns(CONTEXT), model="tiny@cad")
+    assert reply["choices"][0]["token_ids"] == wanted.token_ids
+    assert (reply["counterpoint"]["method"], reply["counterpoint"]["context"]) == ("cad", source)
+
+
+@pytest.mark.parametrize("model", ["tiny", "tiny@cad"])
+def test_a_call_without_context_runs_plain_and_is_counted(server, model):
+    before = server.metric("plain_without_context_total")
+    reply = server.chat(model=model, documents=[" "])
+    assert (reply["counterpoint"]["method"], reply["counterpoint"]["context"]) == ("plain", None)
+    assert "No context" in reply["counterpoint"]["notes"][0]
+    server.chat(method="plain")
+    assert server.metric("plain_without_context_total") == before + 1
+    assert "no context was found" in next(
+        own for own in server.log.read_text().splitlines() if reply["id"] in own
+    )
+
+
+def test_every_listed_model_answers(server):
+    ids = [model.id for model in server.client.models.list()]
+    assert {"tiny", "tiny@adacad", "tiny@lgcd:adapter=recall", "tiny@cd:amateur=small"} <= set(ids)
+    for name in set(ids) - {"tiny@fail"}:
+        assert server.client.models.retrieve(name).id == name
+        assert server.chat(model=name, documents=[CONTEXT], max_tokens=1)["usage"]["completion_tokens"] == 1
+    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+        create(server, model="other")
+
+
+def test_a_schema_holds_under_a_candidate_mask(server):
+    fields = {"river": {"enum": ["Orl", "Ems"]}, "north": {"type": "boolean"}}
+    schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    wanted = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema, "strict": True}}
+    reply = create(
+        server, {"method": "cd:amateur=small,plausibility=1"}, response_format=wanted, max_tokens=60
+    )
+    assert list(json.loads(reply.choices[0].message.content)) == ["river", "north"]
+    assert reply.choices[0].finish_reason == "stop"
+
+
+TOOLS = [{"type": "function", "function": {"name": "look"}}]
+
+
+def test_optional_tools_get_text_and_a_note_from_a_model_without_them(server):
+    reply = server.chat(tools=TOOLS)
+    assert reply["choices"] == server.chat()["choices"]
+    assert any("cannot call tools" in note for note in reply["counterpoint"]["notes"])
+
+
+def schema(**own):
+    return {"type": "json_schema", "json_schema": {"name": "x", "schema": own}}
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({"method": "cad"}, "no context"),
+        ({"method": "nonsense"}, "Unknown method"),
+        ({"model": "tiny@cad:beta=1"}, "no option 'beta'"),
+        ({"method": "contrastive-search", "temperature": 0.7}, "cannot sample"),
+        ({"tools": TOOLS, "tool_choice": "required"}, "cannot call tools"),
+        ({"tools": TOOLS, "tool_choice": TOOLS[0]}, "cannot call tools"),
+        ({"audio": {"voice": "x"}}, "audio"),
+        ({"web_search_options": {}}, "web_search_options"),
+        ({"functions": [{"name": "f"}]}, "functions"),
+        ({"modalities": ["audio"]}, "modalities"),
+        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"contrast_prompt": "x"}, "contrast_prompt"),
+        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "image_url"),
+        ({"messages": []}, "messages"),
+        ({"documents": [{"body": "x"}]}, "documents.0"),
+        ({"temperature": "warm"}, "temperature"),
+        ({"logit_bias": {"9999": 1}}, "logit_bias holds 9999"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"response_format": schema(type="array", uniqueItems=True)}, "uniqueItems"),
+        ({"response_format": schema(**{"$ref": "other.json"})}, "cannot be enforced"),
+        ({"n": 129}, "limit is 128"),
+        ({"beams": 17}, "limit is 16"),
+        ({"method": "contrastive-search:candidates=17"}, "limit is 16"),
+        ({"max_tokens": 65537}, "limit is 65536"),
+        ({"documents": ["a"] * 1001}, "limit is 1000"),
+        ({"messages": [{"role": "user", "content": "<docs>a</docs>" * 1001}]}, "limit is 1000"),
+        ({"documents": ["x" * 3000]}, "context_length_exceeded"),
+        ({"prompt": "a", "suffix": "b"}, "suffix"),
+        ({"prompt": "a", "best_of": 3}, "best_of"),
+        ({"prompt": "a", "echo": True, "logprobs": 1}, "echo"),
+        ({"prompt": [9999]}, "9999"),
+    ],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_refusals_name_the_cause(server, body, cause, stream):
+    route = {"path": "/v1/completions"} if "prompt" in body else {"messages": USER}
+    response = server.post(**route | body, stream=stream)
+    assert response.status_code == 400
+    assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+    assert cause in response.text
+
+
+@pytest.mark.parametrize("body", [b"", b"[]", b"{", b"\xff", b"[" * 9999, rb'{"prompt": "\ud800"}'])
+def test_a_body_that_is_not_a_request(server, body):
+    response = server.http.post("/v1/completions", content=body)
+    assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
+
+
+def test_nulls_and_fields_that_change_nothing_are_accepted(server):
+    idle = {"user": "u", "store": False, "metadata": {"a": "b"}, "audio": None, "stop": None, "n": None}
+    assert server.chat(**idle, top_p=0, top_k=-1)["choices"] == server.chat()["choices"]
+
+
+def test_no_request_loads_a_model_or_reads_a_path(server, kit):
+    for spec in (
+        "cd:amateur={amateur}",
+        "lgcd:adapter={adapter}",
+        "lgcd:base={base}",
+        "lgcd:base={base},rank=full",
+    ):
+        for body in ({"method": kit.spec(spec)}, {"model": f"tiny@{kit.spec(spec)}"}):
+            response = server.post(messages=USER, **body)
+            assert (response.status_code, "loads none on request" in response.text) == (400, True)
+
+
+def test_a_failing_request_harms_no_other_and_leaves_no_text_in_the_log(server):
+    wanted = server.chat(max_tokens=30, ignore_eos=True)["choices"][0]["token_ids"]
+    stream = create(server, {"method": "slow", "ignore_eos": True}, stream=True, max_tokens=30)
+    tokens = next(stream).choices[0].token_ids
+    secret = {"method": "fail:message=swordfish", "documents": ["swordfish"]}
+    with pytest.raises(openai.InternalServerError):
+        create(server, secret)
+    with pytest.raises(openai.APIError, match="RuntimeError"):
+        list(create(server, secret, stream=True))
+    server.http.get("/swordfish?swordfish")
+    server.post(messages=USER, swordfish=1)
+    assert tokens + [token for chunk in stream for token in chunk.choices[0].token_ids] == wanted
+    assert "RuntimeError" in server.log.read_text()
+    assert "swordfish" not in server.log.read_text() + server.http.get("/metrics").text
+    assert eventually(lambda: server.metric("kv_cache_bytes") == 0)

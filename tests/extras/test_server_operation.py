@@ -1,0 +1,195 @@
+"""What an operator relies on."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx
+import pytest
+from serving import USER, eventually, running
+
+ENDLESS = {"messages": USER, "method": "slow", "ignore_eos": True, "max_tokens": 1500}
+ORIGIN = "http://app.example"
+
+
+@pytest.fixture(scope="module")
+def guarded(chat_folder, tmp_path_factory):
+    flags = ["--max-batch", 2, "--max-queue", 1, "--max-body-bytes", 2000, "--allow-origin", ORIGIN]
+    flags += ["--kv-memory", "400kB", "--temperature", 1.5, "--seed", 4]
+    with running(tmp_path_factory.mktemp("log") / "log", chat_folder, *flags, key="sesame") as started:
+        yield started
+
+
+def send(server, body):
+    """A client that sends a request and reads nothing."""
+    data, url = json.dumps(body), httpx.URL(server.url)
+    client = socket.create_connection((url.host, url.port))
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer sesame\r\nContent-Length: {len(data)}"
+    client.sendall(f"{head}\r\n\r\n{data}".encode())
+    return client
+
+
+def idle(server):
+    return not any(server.metric(name) for name in ("running_choices", "waiting_choices", "kv_cache_bytes"))
+
+
+def test_the_key_guards_all_but_health_and_the_page(guarded):
+    for path in ("/", "/page.js", "/page.css", "/health"):
+        assert httpx.get(guarded.url + path).status_code == 200
+    for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer é".encode()}):
+        for path in ("/v1/models", "/metrics", "/openapi.json", "/v1/completions", "/health/x"):
+            assert httpx.get(guarded.url + path, headers=headers).json()["error"]["code"] == "invalid_api_key"
+    assert guarded.http.get("/v1/models").status_code == 200
+    assert "sesame" not in guarded.log.read_text()
+
+
+def test_other_sites_are_refused_unless_allowed(server, guarded):
+    assert server.url.startswith("http://127.0.0.1:")
+
+    def get(own, **headers):
+        response = own.http.get("/v1/models", headers=headers)
+        return response.status_code, response.headers.get("access-control-allow-origin")
+
+    assert get(server, origin=ORIGIN) == (403, None)
+    assert get(server, origin=ORIGIN, host="app.example") == (403, None)
+    assert get(server, origin=server.url) == (200, None)
+    assert get(guarded, origin=ORIGIN) == (200, ORIGIN)
+    assert get(guarded, origin="http://other.example") == (403, None)
+
+
+def test_a_large_body_is_refused_with_or_without_its_length(guarded):
+    for content in (b" " * 2001, iter([b" " * 1500] * 2)):
+        assert guarded.http.post("/v1/completions", content=content).status_code == 413
+
+
+def test_flags_set_defaults_and_an_open_length_fits_the_budget(guarded, library):
+    wanted = library.generate(messages=USER, max_tokens=12, temperature=1.5, seed=4)
+    assert guarded.chat()["choices"][0]["token_ids"] == wanted.token_ids
+    assert guarded.chat(temperature=0)["choices"][0]["token_ids"] != wanted.token_ids
+    assert 256 < guarded.chat(max_tokens=None, ignore_eos=True)["usage"]["total_tokens"] < 2048
+    assert "KV memory" in guarded.post(messages=USER, max_tokens=1900).text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_is_refused_and_clients_that_leave_free_it(guarded, stream):
+    cancelled = guarded.metric("requests_total", outcome="cancelled")
+    with ExitStack() as stack:
+        for _ in range(3):
+            stack.enter_context(send(guarded, ENDLESS | {"stream": stream, "max_tokens": 600}))
+        eventually(lambda: (guarded.metric("running_choices"), guarded.metric("waiting_choices")) == (2, 1))
+        assert guarded.metric("kv_cache_bytes") > 0
+        refused = guarded.post(messages=USER)
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+    eventually(lambda: guarded.metric("requests_total", outcome="cancelled") == cancelled + 3)
+    assert idle(guarded)
+    assert len(guarded.chat(n=3)["choices"]) == 3
+
+
+def test_a_client_that_never_reads_holds_no_cache(server):
+    finished = server.metric("requests_total", outcome="finished")
+    large = {
+        "method": "plain",
+        "stream": True,
+        "max_tokens": 500,
+        "n": 4,
+        "logprobs": True,
+        "top_logprobs": 20,
+    }
+    with send(server, ENDLESS | large):
+        server.chat()
+        eventually(lambda: server.metric("requests_total", outcome="finished") == finished + 2)
+        assert idle(server)
+
+
+def test_metrics_count_tokens_and_latency_by_method(server):
+    names = ["prompt_tokens_total", "completion_tokens_total"]
+    names += ["time_to_first_token_seconds_count", "request_latency_seconds_count"]
+    before = [server.metric(name, method="arr") for name in names]
+    usage = server.chat(method="arr", documents=["Text."])["usage"]
+    gains = [server.metric(name, method="arr") - old for name, old in zip(names, before, strict=True)]
+    assert gains == [usage["prompt_tokens"], usage["completion_tokens"], 1, 1]
+
+
+def test_sigterm_finishes_what_is_in_flight(chat_folder, tmp_path):
+    with running(tmp_path / "log", chat_folder) as server, ThreadPoolExecutor() as pool:
+        reply = pool.submit(server.chat, **ENDLESS | {"max_tokens": 100})
+        eventually(lambda: server.metric("running_choices"))
+        server.process.send_signal(signal.SIGTERM)
+        assert reply.result()["usage"]["completion_tokens"] == 100
+        assert server.process.wait(30) == 0
+
+
+def test_health_tells_of_a_dead_engine(kit, tmp_path):
+    with running(tmp_path / "log", kit.folder) as server:
+        assert "need a chat template" in server.post(messages=USER).text
+        assert server.http.get("/health").status_code == 200
+        for method in ("fail:fatal=true", "plain"):
+            assert server.post("/v1/completions", prompt="a", method=method).status_code == 503
+        assert (server.http.get("/health").status_code, server.metric("engine_up")) == (503, 0)
+
+
+def test_a_model_that_can_run_nothing_counts_as_dead(chat_folder, monkeypatch):
+    from starlette.testclient import TestClient
+
+    from counterpoint import LLM
+    from counterpoint.server.app import build_app
+    from counterpoint.server.service import Service
+    from counterpoint.server.settings import Settings
+
+    llm = LLM(chat_folder, device="cpu")
+    runner = llm._library.main.runner
+    run = runner.run
+    with TestClient(build_app(Service(llm, Settings(["tiny"])))) as client:
+
+        def status(prompt):
+            return client.post("/v1/completions", json={"prompt": prompt, "max_tokens": 2}).status_code
+
+        monkeypatch.setattr(runner, "run", lambda feeds: 1 / 0 if len(feeds[0].tokens) > 9 else run(feeds))
+        assert [status("x" * 20), status("x"), client.get("/health").status_code] == [500, 200, 200]
+        monkeypatch.setattr(runner, "run", lambda feeds: 1 / 0)
+        assert status("x") == 500
+        eventually(lambda: client.get("/health").status_code == 503)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--adapter", "folder"], "NAME=DIR"),
+        (["--amateur", "a=b", "--amateur", "a=c"], "twice"),
+        (["--adapter", "a=./missing"], "missing"),
+        (["--method", "lgcd"], "needs the fine-tune's base"),
+        (["--api-key", " "], "blank"),
+        (["--context-between", "docs"], "three dots"),
+    ],
+)
+def test_bad_flags_stop_the_start(cli, chat_folder, flags, cause):
+    result = cli("serve", "--model", chat_folder, "--port", 0, *flags)
+    assert (result.status, cause in result.err) == (2, True)
+
+
+def test_a_taken_port_is_named(cli, server):
+    result = cli("serve", "--model", "unused", "--port", httpx.URL(server.url).port)
+    assert (result.status, "Cannot listen" in result.err) == (2, True)
+
+
+@pytest.mark.slow
+def test_schemathesis_finds_no_server_error(chat_folder, tmp_path):
+    with running(tmp_path / "log", chat_folder, "--max-model-len", 128) as server:
+        # The model's name is fixed, so that requests get past the 404 and into the engine.
+        hooks = "import schemathesis\n@schemathesis.hook\ndef map_body(context, body):\n"
+        hooks += "    return {**body, 'model': 'tiny', 'method': None} if isinstance(body, dict) else body\n"
+        (tmp_path / "hooks.py").write_text(hooks)
+        for settings in ("", 'hooks = "hooks.py"'):
+            (tmp_path / "schemathesis.toml").write_text(settings)
+            command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
+            command += ["--checks", "not_a_server_error", "--max-examples", "60", "--seed", "1"]
+            result = subprocess.run(
+                [*command, "--suppress-health-check", "all"], cwd=tmp_path, capture_output=True, text=True
+            )
+            assert result.returncode == 0, result.stdout + result.stderr
+        assert server.metric("requests_total", outcome="finished") > 20

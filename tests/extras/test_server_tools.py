@@ -1,0 +1,106 @@
+import json
+
+import openai
+import pytest
+import tiny
+from serving import USER, running, say, tool_tokenizer
+
+from counterpoint import LLM
+
+TOKENIZER = tool_tokenizer()
+CITY = {"type": "object", "properties": {"city": {"enum": ["Lyon", "Oslo"]}}, "required": ["city"]}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "weather", "parameters": CITY | {"additionalProperties": False}},
+    },
+    {"type": "function", "function": {"name": "time"}},
+]
+WEATHER = '<call>{"name": "weather", "arguments": {"city": "Lyon"}}</call>'
+TIME = '<call>{"name": "time", "arguments": {}}</call>'
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    model = tiny.random_model(vocab_size=len(TOKENIZER), tie_word_embeddings=False)
+    return tiny.save(tmp_path_factory.mktemp("tools"), model, TOKENIZER)
+
+
+@pytest.fixture(scope="module")
+def server(folder, tmp_path_factory):
+    with running(tmp_path_factory.mktemp("log") / "log", folder) as started:
+        yield started
+
+
+def ask(server, wish, **body):
+    """The same request whole and streamed, when the model would like to write `wish`."""
+    body = {"model": "tiny", "messages": USER, "tools": TOOLS, "max_tokens": 200} | body
+    body["extra_body"] = {"method": say(TOKENIZER, wish)}
+    (whole,) = server.client.chat.completions.create(**body).choices
+    chunks = [own.choices[0] for own in server.client.chat.completions.create(**body, stream=True)]
+    calls = [
+        (own.function.name, json.loads(own.function.arguments)) for own in whole.message.tool_calls or []
+    ]
+    streamed = [call for chunk in chunks for call in chunk.delta.tool_calls or []]
+    assert [(own.function.name, json.loads(own.function.arguments)) for own in streamed] == calls
+    assert [own.index for own in streamed] == list(range(len(calls)))
+    assert "".join(chunk.delta.content or "" for chunk in chunks) == (whole.message.content or "")
+    assert chunks[-1].finish_reason == whole.finish_reason
+    return whole.message.content, calls, whole.finish_reason
+
+
+def test_calls_are_parsed_from_the_models_own_form(server):
+    lyon = ("weather", {"city": "Lyon"})
+    assert ask(server, f"Checking.{WEATHER}{TIME}") == ("Checking.", [lyon, ("time", {})], "tool_calls")
+    assert ask(server, WEATHER + TIME, parallel_tool_calls=False) == (None, [lyon], "tool_calls")
+    assert ask(server, "No need. END x", stop=" END") == ("No need.", [], "stop")
+
+
+@pytest.mark.parametrize("broken", ['<call>{"name": </call>', '<call>{"name": "other"}</call>', '<call>{"na'])
+def test_an_unreadable_call_comes_back_as_text(server, broken):
+    assert ask(server, f"So {broken}") == (f"So {broken}", [], "stop")
+    reply = server.chat(tools=TOOLS, method=say(TOKENIZER, broken), max_tokens=99)
+    assert "cannot be read" in reply["counterpoint"]["notes"][0]
+
+
+def test_a_required_call_is_made_against_the_models_wish(server):
+    _, calls, reason = ask(server, "No.", tool_choice="required")
+    assert (reason, calls[0][0] in ("weather", "time")) == ("tool_calls", True)
+    named = {"type": "function", "function": {"name": "weather"}}
+    _, ((name, arguments),), _ = ask(server, TIME, tool_choice=named)
+    assert (name, arguments["city"] in ("Lyon", "Oslo")) == ("weather", True)
+    with pytest.raises(openai.BadRequestError, match="not among tools"):
+        ask(server, "", tool_choice=named, tools=TOOLS[1:])
+    with pytest.raises(openai.BadRequestError, match="tool_use_failed"):
+        ask(server, "", tool_choice=named, stop="city")
+
+
+def test_strict_tools_keep_to_their_schema_and_stay_optional(server):
+    strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    _, calls, _ = ask(server, WEATHER.replace("Lyon", "Lima"), tools=strict)
+    assert calls == [("weather", {"city": "Lyon"})]
+    assert ask(server, "Sunny.", tools=strict) == ("Sunny.", [], "stop")
+
+
+def test_a_response_format_leaves_room_for_a_call(server):
+    wanted = {"type": "json_object"}
+    assert ask(server, TIME, response_format=wanted)[1] == [("time", {})]
+    assert ask(server, '{"a": 1}', response_format=wanted)[0] == '{"a": 1}'
+
+
+def test_a_tools_result_goes_back_as_context(server, folder):
+    first = server.client.chat.completions.create(
+        model="tiny", messages=USER, tools=TOOLS, extra_body={"method": say(TOKENIZER, WEATHER)}
+    )
+    message = first.choices[0].message
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "It snows in Lyon."}
+    reply = server.chat(messages=[*USER, message.model_dump(), result], tools=TOOLS)
+    full = (
+        f"<|turn|>system\n{json.dumps(TOOLS)}<|end|><|turn|>user\n{USER[0]['content']}<|end|>"
+        f"<|turn|>assistant\n{WEATHER}<|end|><|turn|>tool\nIt snows in Lyon.<|end|><|turn|>assistant\n"
+    )
+    wanted = LLM(folder).generate(
+        prompt=full, contrast_prompt=full.replace(result["content"], ""), max_tokens=12
+    )
+    assert reply["choices"][0]["token_ids"] == wanted.token_ids
+    assert (reply["counterpoint"]["method"], reply["counterpoint"]["context"]) == ("adacad", "tools")
