@@ -2,8 +2,8 @@
 
 python benchmarks/server_load.py questions.jsonl
 
-Each line of the file is a JSON object with a `question` and a `context`. It exits with 1 if a request is lost,
-an answer changes, or a cache is still held at the end.
+Each line of the file is a JSON object with a `question` and a `context`. It exits with 1 if a request is
+lost, an answer changes, or a cache is still held at the end.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""What stands behind an `LLM`: weights, a planner that makes jobs for them, and the engine that runs those."""
+"""What stands behind an `LLM`: weights, a planner that makes jobs, and the engine that runs them."""
 
 from dataclasses import dataclass
 

@@ -25,6 +25,7 @@ def wire(server, library):
         prompt = body.get("prompt") or library.tokenizer.apply_chat_template(
             body["messages"], tokenize=False, add_generation_prompt=True
         ).removeprefix("<s>")
+        (prompt,) = [prompt] if isinstance(prompt, str) else prompt
         wanted, plain = (
             library.generate(
                 prompt=prompt, contrast_prompt=prompt.replace(CONTEXT, ""), max_tokens=40, method=own

@@ -195,8 +195,9 @@ def test_every_listed_model_answers(server):
     for name in set(ids) - {"tiny@fail"}:
         assert server.client.models.retrieve(name).id == name
         assert server.chat(model=name, documents=[CONTEXT], max_tokens=1)["usage"]["completion_tokens"] == 1
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError, match="served-model-name") as raised:
         create(server, model="other")
+    assert raised.value.code == "model_not_found"
 
 
 def test_a_schema_holds_under_a_candidate_mask(server):

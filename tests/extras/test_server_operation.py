@@ -20,7 +20,7 @@ ORIGIN = "http://app.example"
 @pytest.fixture(scope="module")
 def guarded(chat_folder, tmp_path_factory):
     flags = ["--max-batch", 2, "--max-queue", 1, "--max-body-bytes", 2000, "--allow-origin", ORIGIN]
-    flags += ["--kv-memory", "400kB", "--temperature", 1.5, "--seed", 4]
+    flags += ["--kv-memory", "900kB", "--temperature", 1.5, "--seed", 4]
     with running(tmp_path_factory.mktemp("log") / "log", chat_folder, *flags, key="sesame") as started:
         yield started
 
@@ -29,8 +29,8 @@ def send(server, body):
     """A client that sends a request and reads nothing."""
     data, url = json.dumps(body), httpx.URL(server.url)
     client = socket.create_connection((url.host, url.port))
-    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer sesame\r\nContent-Length: {len(data)}"
-    client.sendall(f"{head}\r\n\r\n{data}".encode())
+    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer sesame"
+    client.sendall(f"{head}\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode())
     return client
 
 

@@ -71,13 +71,13 @@ def test_a_required_call_is_made_against_the_models_wish(server):
     assert (name, arguments["city"] in ("Lyon", "Oslo")) == ("weather", True)
     with pytest.raises(openai.BadRequestError, match="not among tools"):
         ask(server, "", tool_choice=named, tools=TOOLS[1:])
-    with pytest.raises(openai.BadRequestError, match="tool_use_failed"):
+    with pytest.raises(openai.BadRequestError, match="did not finish the required call"):
         ask(server, "", tool_choice=named, stop="city")
 
 
 def test_strict_tools_keep_to_their_schema_and_stay_optional(server):
     strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
-    _, calls, _ = ask(server, WEATHER.replace("Lyon", "Lima"), tools=strict)
+    _, calls, _ = ask(server, WEATHER.replace("Lyon", "Lima"), tools=strict, parallel_tool_calls=False)
     assert calls == [("weather", {"city": "Lyon"})]
     assert ask(server, "Sunny.", tools=strict) == ("Sunny.", [], "stop")
 

@@ -15,7 +15,7 @@ STOCK_DELIMITERS: dict[Delimiters, str] = {
     (f"\n{_LLAMAINDEX_RULE}\n", f"\n{_LLAMAINDEX_RULE}\n"): "llamaindex",
     (f"\n{'-' * 20}\n", f"\n{'-' * 20}\n"): "llamaindex",
     (f"more context below.\n{'-' * 12}\n", f"\n{'-' * 12}\n"): "llamaindex",
-    ("relevant documents for the context:\n\n", "Instruction: Based on the above documents"): "llamaindex",
+    ("documents for the context:\n\n  ", "\n\n  Instruction: Based on the above documents"): "llamaindex",
     (f"make up an answer.\n{'-' * 16}\n", ""): "langchain",
     ("don't try to make up an answer.\n\n", "\n\nQuestion:"): "langchain",
 }

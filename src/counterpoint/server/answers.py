@@ -55,7 +55,7 @@ class Answer:
             token_ids=list(piece.token_ids),
             logprobs=[entry for entry in piece.logprobs if entry.token_id not in self._stop_tokens],
             trace=list(piece.trace),
-            finish_reason=piece.completion and piece.completion.finish_reason,
+            finish_reason=piece.completion.finish_reason if piece.completion else None,
         )
         self._echo = ""
         return delta

@@ -197,7 +197,7 @@ class Translator:
 
 def prompts_of(body: TextBody) -> Sequence[str | Sequence[int]]:
     given: Any = body.prompt
-    return [given] if isinstance(given, str) or isinstance(given[0], int) else given  # type: ignore[no-any-return]
+    return [given] if isinstance(given, str) or isinstance(given[0], int) else given
 
 
 def count_choices(body: Body) -> int:
