@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Tiny models gain from more processes, not from more threads.
-QUICK_TESTS := -m "not slow" --numprocesses auto --maxprocesses 4
+QUICK_TESTS := --ignore tests/scale -m "not slow" --numprocesses auto --maxprocesses 4
 
 .PHONY: install demo lint test test-slow test-full test-oldest
 
@@ -24,7 +24,7 @@ test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(QUICK_TESTS)
 
 test-slow: install
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest --ignore tests/scale -m slow
 
 test-full: test test-slow
 

@@ -7,30 +7,33 @@ import typing
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, Unpack, overload
+from dataclasses import fields, replace
+from typing import Any, Literal, Unpack, overload
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from counterpoint.backend import Backend
+from counterpoint.backend import Backend, RunnerChoice, Stats
 from counterpoint.completion import Completion, Score, Usage
-from counterpoint.engine.decoding import Decoding
-from counterpoint.engine.engine import Engine
-from counterpoint.engine.job import Job
+from counterpoint.engine.loop import Task
 from counterpoint.engine.scoring import Scoring
+from counterpoint.engine.writing import Writing
 from counterpoint.errors import CounterpointWarning, InputError, describe, warn_of_idle_gate
-from counterpoint.library import Library
 from counterpoint.methods import Method, parse_method
 from counterpoint.models.budget import read_size
+from counterpoint.models.card import Card
 from counterpoint.models.linear import Quantization
 from counterpoint.models.loading import LoadSettings
 from counterpoint.models.selection import RunnerName
 from counterpoint.options import Options, read_options
-from counterpoint.planning import Planner
+from counterpoint.own.backend import OwnBackend
+from counterpoint.own.library import OwnLibrary
 from counterpoint.prompts.templates import Template
 from counterpoint.request import Message, Query, Request, TokenQuery
+from counterpoint.scale.vllm.launch import refuse_own_arguments, start_vllm
 from counterpoint.stream import Stream
+
+MAX_STEP_TOKENS = 1024
 
 
 class Arguments(Options, total=False):
@@ -47,34 +50,6 @@ class Arguments(Options, total=False):
     context_in_tools: bool | None
     chat: bool | None
     method: str | Method | None
-
-
-@dataclass(frozen=True)
-class RunnerChoice:
-    name: str
-    reason: str
-
-    def __str__(self) -> str:
-        return f"{self.name} ({self.reason})"
-
-
-@dataclass(frozen=True)
-class Stats:
-    """The engine's present load, and its work since it was made."""
-
-    running: int
-    waiting: int
-    kv_bytes: int
-    """Held by running requests."""
-    prefix_bytes: int
-    """Kept from finished requests, for reuse."""
-    kv_limit: int
-    preemptions: int
-    passes: int
-    tokens_fed: int
-    tokens_reused: int
-    tokens_drafted: int
-    drafts_accepted: int
 
 
 class LLM:
@@ -95,14 +70,17 @@ class LLM:
         runner: RunnerName = "auto",
         quantization: Quantization | None = None,
         max_batch: int = 64,
-        max_step_tokens: int = 1024,
+        max_step_tokens: int = MAX_STEP_TOKENS,
         speculation: bool = True,
         prefix_memory: int | str | None = None,
+        backend: Literal["counterpoint", "vllm"] = "counterpoint",
+        engine_args: Mapping[str, Any] | None = None,
     ) -> None:
         """`model` is a hub id, a folder, or a loaded model with its `tokenizer`.
 
         `max_batch` requests run at once, and one step feeds about `max_step_tokens` tokens.
         `prefix_memory` is how much of `kv_memory` finished requests' caches may keep for reuse.
+        `engine_args` go to vLLM, if that is the `backend`.
         """
         if runner not in typing.get_args(RunnerName):
             raise InputError(f"Unknown runner {runner!r}. Use auto, packed, stock or paged.")
@@ -113,57 +91,67 @@ class LLM:
             if size is not None and not (isinstance(size, int) and size > 0):
                 raise InputError(f"{name} cannot be {size!r}. Give a positive whole number.")
         prefixes = None if prefix_memory is None else read_size("prefix_memory", prefix_memory, least=0)
-        self._library = Library(
-            model,
-            tokenizer,
-            LoadSettings(revision, dtype, device, device_map, trust_remote_code),
-            runner=runner,
-            quantization=quantization,
-            max_model_len=max_model_len,
-            kv_memory=None if kv_memory is None else read_size("kv_memory", kv_memory),
-        )
-        self._planner = Planner(self._library, speculation=speculation)
-        prefixes = self._library.default_prefix_memory() if prefixes is None else prefixes
-        self._engine = Engine(max_batch, max_step_tokens, prefixes)
-        self._backend = Backend(self._library, self._planner, self._engine)
+        budget = None if kv_memory is None else read_size("kv_memory", kv_memory)
+        settings = LoadSettings(revision, dtype, device, device_map, trust_remote_code)
+        self._backend: Backend
+        if backend == "vllm":
+            own_only = {
+                "tokenizer": tokenizer,
+                "device_map": device_map,
+                "runner": runner != "auto",
+                "quantization": quantization,
+                "max_step_tokens": max_step_tokens != MAX_STEP_TOKENS,
+                "prefix_memory": prefix_memory is not None,
+            }
+            refuse_own_arguments([name for name, given in own_only.items() if given])
+            self._backend = start_vllm(model, settings, max_model_len, budget, max_batch, engine_args or {})
+        elif backend != "counterpoint":
+            raise InputError(f"Unknown backend {backend!r}. Use counterpoint or vllm.")
+        elif engine_args:
+            raise InputError("engine_args are for vLLM. Set the backend to vllm, or leave them out.")
+        else:
+            library = OwnLibrary(
+                model,
+                tokenizer,
+                settings,
+                runner=runner,
+                quantization=quantization,
+                max_model_len=max_model_len,
+                kv_memory=budget,
+            )
+            self._backend = OwnBackend(
+                library,
+                max_batch=max_batch,
+                max_step_tokens=max_step_tokens,
+                speculation=speculation,
+                prefix_memory=prefixes,
+            )
+        self._library = self._backend.library
+        self._main: Card = self._library.main
+        self._planner = self._backend.planner
+        self._engine = self._backend.engine
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return self._library.main.tokenizer
+        return self._main.tokenizer
 
     @property
     def has_encoder(self) -> bool:
-        return self._library.main.has_encoder
+        return self._main.has_encoder
 
     @property
     def runner(self) -> RunnerChoice:
         """Which runner the model is on, and why."""
-        return self.runners[self._library.main.name]
+        return self.runners[self._main.name]
 
     @property
     def runners(self) -> dict[str, RunnerChoice]:
         """The same for every model loaded so far, amateurs included."""
-        models = self._library.models
-        return {model.name: RunnerChoice(model.runner.name, model.runner.reason) for model in models}
+        return self._backend.runners()
 
     @property
     def stats(self) -> Stats:
-        scheduler, budget = self._engine.scheduler, self._library.budget
-        runners = [model.runner for model in self._library.models]
-        prefix_bytes = scheduler.prefixes.size()
-        return Stats(
-            running=len(scheduler.running),
-            waiting=sum(not job.cancelled for job in list(scheduler.waiting)),
-            kv_bytes=budget.used - prefix_bytes,
-            prefix_bytes=prefix_bytes,
-            kv_limit=int(budget.limit),
-            preemptions=scheduler.preemptions,
-            passes=sum(runner.passes for runner in runners),
-            tokens_fed=sum(runner.tokens_fed for runner in runners),
-            tokens_reused=scheduler.tokens_reused,
-            tokens_drafted=scheduler.drafted,
-            drafts_accepted=scheduler.accepted,
-        )
+        return self._backend.stats()
 
     def clear_prefixes(self) -> None:
         """Frees the caches that were kept from finished requests."""
@@ -221,7 +209,7 @@ class LLM:
         """Yields each request's result in order, reading only a little ahead. A failure has an `error`."""
         _check_arguments(arguments)
         plans = self._engine.in_order(self._plan_or_fail(item, arguments) for item in requests)
-        return (_outcome(plan) if isinstance(plan, Decoding) else plan for plan in plans)
+        return (_outcome(plan) if isinstance(plan, Writing) else plan for plan in plans)
 
     def stream(self, request: str | Request | None = None, /, **arguments: Unpack[Arguments]) -> Stream:
         """Yields one answer in pieces, which join to `generate`'s text. Open streams are batched together."""
@@ -273,13 +261,13 @@ class LLM:
         plans = self._engine.in_order(map(plan, queries))
         return (job.error or job.scores if isinstance(job, Scoring) else job for job in plans)
 
-    def _plan_or_fail(self, item: object, arguments: Arguments) -> Decoding | Completion:
+    def _plan_or_fail(self, item: object, arguments: Arguments) -> Writing | Completion:
         try:
             return self._planner.decoding(_as_request(item, arguments), streamed=False)
         except Exception as error:
             return _failed(getattr(item, "method", None) or arguments.get("method") or "", error)
 
-    def _run(self, jobs: Sequence[Job]) -> None:
+    def _run(self, jobs: Sequence[Task]) -> None:
         try:
             for job in jobs:
                 self._engine.add(job)
@@ -310,7 +298,7 @@ def _as_request(item: object, arguments: Mapping[str, Any]) -> Request:
     return replace(request, **{name: value for name, value in arguments.items() if name in unset})
 
 
-def _outcome(job: Decoding) -> Completion:
+def _outcome(job: Writing) -> Completion:
     if job.error:
         return _failed(job.brief.method, job.error)
     assert job.completion is not None

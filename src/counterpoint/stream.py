@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 from typing import Self
 
 from counterpoint.completion import Completion, Piece
-from counterpoint.engine.decoding import Decoding
-from counterpoint.engine.engine import Engine
+from counterpoint.engine.loop import Loop
+from counterpoint.engine.writing import Writing
 
 
 class Stream(Iterator[Piece]):
     """Yields a piece for each token. Closing it, or dropping it, cancels the request."""
 
-    def __init__(self, engine: Engine, job: Decoding, on_finish: Callable[[Completion], None]) -> None:
+    def __init__(self, engine: Loop, job: Writing, on_finish: Callable[[Completion], None]) -> None:
         self._engine = engine
         self._job = job
         self._on_finish = on_finish

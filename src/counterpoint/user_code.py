@@ -1,6 +1,5 @@
 """Runs the Python files in which users keep their own methods and metrics."""
 
-import importlib.util
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -9,14 +8,26 @@ from counterpoint.errors import InputError, first_line
 
 
 def import_file(name: str | Path) -> ModuleType:
+    return import_source(*read_source(name))
+
+
+def read_source(name: str | Path) -> tuple[str, bytes]:
     path = Path(name).expanduser()
-    spec = importlib.util.spec_from_file_location(f"counterpoint_user_{path.stem}", path)
-    if spec is None or not path.is_file():
+    if path.suffix != ".py" or not path.is_file():
         raise InputError(f"{path} is not a Python file. Give the path of the .py file with your code.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
-        # From the source, because cached bytecode misses an edit of equal length within one second.
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        return str(path), path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def import_source(path: str, source: bytes) -> ModuleType:
+    """From the source, because cached bytecode misses an edit of equal length within one second."""
+    module = ModuleType(f"counterpoint_user_{Path(path).stem}")
+    vars(module).update(__file__=path, __source__=source)
+    sys.modules[module.__name__] = module
+    try:
+        exec(compile(source, path, "exec"), vars(module))
     except Exception as error:
         raise InputError(f"{path} failed to run: {type(error).__name__}: {first_line(error)}") from error
     return module

@@ -144,7 +144,9 @@ def test_a_model_that_can_run_nothing_counts_as_dead(chat_folder, monkeypatch):
     llm = LLM(chat_folder, device="cpu")
     runner = llm._library.main.runner
     run = runner.run
-    with TestClient(build_app(Service(llm, Settings(["tiny"])))) as client:
+    service = Service(llm._backend, Settings(["tiny"]))
+    service.worker.start()
+    with TestClient(build_app(service)) as client:
 
         def status(prompt):
             return client.post("/v1/completions", json={"prompt": prompt, "max_tokens": 2}).status_code
@@ -154,6 +156,7 @@ def test_a_model_that_can_run_nothing_counts_as_dead(chat_folder, monkeypatch):
         monkeypatch.setattr(runner, "run", lambda feeds: 1 / 0)
         assert status("x") == 500
         eventually(lambda: client.get("/health").status_code == 503)
+    service.worker.stop()
 
 
 @pytest.mark.parametrize(

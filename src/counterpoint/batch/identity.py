@@ -22,6 +22,7 @@ _MODEL_FILE = re.compile(
 )
 # The other arguments of `LLM` change how an answer is computed, and not what it is.
 _DECIDING_ARGUMENTS = ("dtype", "max_model_len", "quantization")
+_DECIDING_ENGINE_ARGUMENTS = ("quantization", "kv_cache_dtype", "hf_overrides", "load_format", "tokenizer")
 
 
 def digest(value: object) -> str:
@@ -34,6 +35,8 @@ def model_identity(model: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
         arguments.get("revision"), trust_remote_code=bool(arguments.get("trust_remote_code"))
     )
     deciding = {name: arguments.get(name) for name in _DECIDING_ARGUMENTS}
+    engine = arguments.get("engine_args", {})
+    deciding |= {f"vllm {name}": engine[name] for name in _DECIDING_ENGINE_ARGUMENTS if name in engine}
     return {"weights": weights_identity(model, settings), **deciding}
 
 
@@ -68,7 +71,7 @@ def source_digest(definition: Any) -> str:
     """Covers the file around a class or function, less comments and the methods that it does not use."""
     module = sys.modules[definition.__module__]
     try:
-        source = Path(inspect.getfile(module)).read_bytes()
+        source = getattr(module, "__source__", None) or Path(inspect.getfile(module)).read_bytes()
     except (OSError, TypeError):
         # A notebook has no file, so the compiled functions stand in for it.
         members = vars(definition).values() if isinstance(definition, type) else [definition]

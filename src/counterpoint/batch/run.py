@@ -2,7 +2,8 @@
 
 import hashlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice, repeat
@@ -22,6 +23,8 @@ from counterpoint.planning import check_request
 from counterpoint.prompts.inline import STOCK_DELIMITERS
 from counterpoint.prompts.templates import find_template
 from counterpoint.request import Request
+from counterpoint.scale.cluster import Assignment, Cluster
+from counterpoint.scale.vllm.launch import loading_for
 
 FORMAT_VERSION = 1
 Line = dict[str, Any]
@@ -37,6 +40,7 @@ class Run:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """A `Request`'s fields, for the rows that do not set them."""
     limit: int | None = None
+    cluster: Cluster | None = None
 
     def request(self, row: Row) -> Request | str:
         """The row's request, or why it has none."""
@@ -67,23 +71,30 @@ class Tally:
     first_error: str | None = None
 
 
-Answerer = Callable[[Run, Iterable[Request]], Iterator[Line]]
-
-
-def answer_locally(run: Run, requests: Iterable[Request]) -> Iterator[Line]:
-    llm = LLM(run.model, **run.loading)
+def _answer(run: Run, requests: Iterable[Request], specs: Iterable[str]) -> Iterator[Line]:
+    """`specs` are the rows' own methods. A row with one that cannot run fails alone."""
+    loading = loading_for([run.method], run.loading)
+    for spec in specs:
+        with suppress(InputError):
+            loading = loading_for([spec], loading)
+    if run.cluster:
+        common = [str(run.method)] if run.method else []
+        return run.cluster.spread(Assignment(run.model, loading, common, _answer_with), requests)
+    llm = LLM(run.model, **loading)
     if run.method:
         llm.prepare(run.method)
+    return _answer_with(llm, requests)
+
+
+def _answer_with(llm: LLM, requests: Iterable[Request]) -> Iterator[Line]:
     return (completion.to_dict() for completion in llm.generate_each(requests))
 
 
-def run_file(
-    run: Run, *, retry_errors: bool = False, overwrite: bool = False, answer: Answerer = answer_locally
-) -> Tally:
+def run_file(run: Run, *, retry_errors: bool = False, overwrite: bool = False) -> Tally:
     if run.output.is_dir() or run.output.resolve() == run.source.path.resolve():
         raise InputError(f"The output must be a new file, such as answers.jsonl, not {run.output}.")
     with exclusive(run.output, run.beside(".lock")):
-        total, settings = _survey(run)
+        total, specs, settings = _survey(run)
         journal, retry = Journal(run.output), Journal(run.beside(".retry"))
         if overwrite or not (run.output.exists() and run.output.stat().st_size):
             kept = 0
@@ -93,11 +104,11 @@ def run_file(
         tally = Tally(kept=kept)
         if retry_errors and kept and any(line.get("error") for line in journal):
             # The old lines stay where they are until the new file is whole, and that file resumes too.
-            lines = _lines(run, answer, _count_finished(run, retry), max(total, kept), journal)
+            lines = _lines(run, specs, _count_finished(run, retry), max(total, kept), journal)
             _write(lines, retry)
             retry.path.replace(run.output)
         elif kept < total:
-            lines = _lines(run, answer, kept, total, None)
+            lines = _lines(run, specs, kept, total, None)
             if not kept:
                 with writing(run.output):
                     run.output.write_bytes(b"")
@@ -107,7 +118,7 @@ def run_file(
         return _tally(Journal(run.output), tally)
 
 
-def _survey(run: Run) -> tuple[int, dict[str, Any]]:
+def _survey(run: Run) -> tuple[int, list[str], dict[str, Any]]:
     """Reads the whole input once, so that a fault in it is met before the model loads."""
     options = {name: value for name, value in run.defaults.items() if name != "method" and value is not None}
     asked: dict[str, Any] = {
@@ -127,15 +138,19 @@ def _survey(run: Run) -> tuple[int, dict[str, Any]]:
     if not usable:
         raise InputError(f"No row can run. {first_error}")
     print(f"{run.source.name}: {count} rows, with {run.source.describe_columns()}", file=sys.stderr)
-    return min(count, run.limit or count), {
-        "format_version": FORMAT_VERSION,
-        "names": {"model": run.model, "input": run.source.name},
-        "model": model_identity(run.model, run.loading),
-        "method": run.method and method_identity(run.method),
-        "options": asked,
-        "input": content.hexdigest(),
-        "methods of the rows": [_row_method_identity(spec) for spec in sorted(specs - {""})],
-    }
+    return (
+        min(count, run.limit or count),
+        sorted(specs - {""}),
+        {
+            "format_version": FORMAT_VERSION,
+            "names": {"model": run.model, "input": run.source.name},
+            "model": model_identity(run.model, run.loading),
+            "method": run.method and method_identity(run.method),
+            "options": asked,
+            "input": content.hexdigest(),
+            "methods of the rows": [_row_method_identity(spec) for spec in sorted(specs - {""})],
+        },
+    )
 
 
 def _prompt_of(row: Row) -> list[object]:
@@ -175,7 +190,7 @@ def _count_finished(run: Run, journal: Journal) -> int:
     return count
 
 
-def _lines(run: Run, answer: Answerer, start: int, stop: int, earlier: Journal | None) -> Iterator[Line]:
+def _lines(run: Run, specs: list[str], start: int, stop: int, earlier: Journal | None) -> Iterator[Line]:
     """Loads the model at once. An `earlier` line that has no error is kept."""
 
     def plans() -> Iterator[tuple[Row, Line | Request]]:
@@ -185,7 +200,7 @@ def _lines(run: Run, answer: Answerer, start: int, stop: int, earlier: Journal |
             yield row, {"id": row.id, "error": plan} if isinstance(plan, str) else plan
 
     # The input is read twice over, so that the engine can run ahead with no queue between the two.
-    answers = answer(run, (plan for _, plan in plans() if isinstance(plan, Request)))
+    answers = _answer(run, (plan for _, plan in plans() if isinstance(plan, Request)), specs)
 
     def line(row: Row, plan: Line | Request) -> Line:
         if not isinstance(plan, Request):

@@ -127,6 +127,7 @@ def evaluate(
     wording: flags.Wording,
     decoding: flags.Decoding,
     loading: flags.BatchLoading,
+    ray: flags.Ray,
 ) -> None:
     """Compare methods or models on your data, with error bars and a report."""
     given = {"data": data, "limit": limit}
@@ -140,7 +141,8 @@ def evaluate(
 
         from counterpoint.evaluation.evaluate import evaluate as run
 
-        _show(run(evaluation, output.expanduser(), retry_errors=retry_errors), output, style)
+        results = run(evaluation, output.expanduser(), retry_errors=retry_errors, cluster=ray.cluster())
+        _show(results, output, style)
 
 
 @flags.with_groups

@@ -5,20 +5,23 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from counterpoint.cli.reading import read_json_object
+from counterpoint.cli.reading import read_json_object, read_pairs
 from counterpoint.errors import InputError
+
+if TYPE_CHECKING:
+    from counterpoint.scale.cluster import Cluster
 
 
 def panel(title: str) -> Callable[..., Any]:
     return lambda help, *names, **settings: typer.Option(*names, help=help, rich_help_panel=title, **settings)
 
 
-model_flag, prompt_flag, decoding_flag, file_flag = map(
-    panel, ("Model", "Prompt", "Decoding", "Reading files")
+model_flag, prompt_flag, decoding_flag, file_flag, ray_flag = map(
+    panel, ("Model", "Prompt", "Decoding", "Reading files", "Ray")
 )
 
 Model = Annotated[str, typer.Option(help="A hub id or a folder.")]
@@ -109,7 +112,52 @@ class Loading(Group):
 
 
 @dataclass
-class BatchLoading(Loading):
+class BackendLoading(Loading):
+    backend: Annotated[
+        Literal["counterpoint", "vllm"] | None, model_flag("What runs the model. Default counterpoint.")
+    ] = None
+    engine_args: Annotated[
+        list[str] | None,
+        model_flag("NAME=VALUE for vLLM, such as tensor_parallel_size=2. Repeatable.", "--engine-arg"),
+    ] = None
+
+    def given(self) -> dict[str, Any]:
+        return super().given() | (
+            {"engine_args": read_pairs("--engine-arg", self.engine_args)} if self.engine_args else {}
+        )
+
+
+@dataclass
+class Ray(Group):
+    ray_address: Annotated[str | None, ray_flag("Spread the rows over this cluster: HOST:PORT, or auto.")] = (
+        None
+    )
+    workers: Annotated[int | None, ray_flag("How many engines to run. By default as many as fit.", min=1)] = (
+        None
+    )
+    worker_cpus: Annotated[
+        float | None, ray_flag("CPUs for each. By default 1 with GPUs, else a node's.", min=0.01)
+    ] = None
+    worker_gpus: Annotated[
+        float | None, ray_flag("GPUs for each. By default the tensor-parallel size.", min=0)
+    ] = None
+
+    def cluster(self) -> "Cluster | None":
+        if self.ray_address is None:
+            if self.given():
+                raise InputError(
+                    "--workers, --worker-cpus and --worker-gpus need a cluster. Give --ray-address."
+                )
+            return None
+        from counterpoint.scale.cluster import Cluster
+
+        cluster = Cluster(self.ray_address.strip(), self.workers, self.worker_cpus, self.worker_gpus)
+        cluster.connect()
+        return cluster
+
+
+@dataclass
+class BatchLoading(BackendLoading):
     max_batch: Annotated[int | None, model_flag("How many requests run at once. Default 64.")] = None
 
 

@@ -36,7 +36,7 @@ def generate(
     *,
     wording: flags.Wording,
     decoding: flags.Decoding,
-    loading: flags.Loading,
+    loading: flags.BackendLoading,
 ) -> None:
     """Stream one answer."""
     documents = [*(context or []), *(read_text(path, encoding) for path in context_file or [])]
@@ -60,11 +60,12 @@ def generate(
     from counterpoint.llm import LLM
     from counterpoint.methods import load_methods
     from counterpoint.planning import check_options, choose_method
+    from counterpoint.scale.vllm.launch import loading_for
 
     for path in method_files or []:
         load_methods(path)
     check_options(choose_method(request), options)
-    llm = LLM(model, **loading.given())
+    llm = LLM(model, **loading_for([method], loading.given()))
     console = Console(highlight=False)
     with llm.stream(request) as stream:
         for name, choice in llm.runners.items():

@@ -40,3 +40,18 @@ def read_json_object(flag: str, text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"""{flag} takes a JSON object, such as '{{"key": false}}', not {text!r}.""")
     return value
+
+
+def read_pairs(flag: str, pairs: list[str]) -> dict[str, Any]:
+    """Each value is JSON, or else text."""
+    found: dict[str, Any] = {}
+    for pair in pairs:
+        name, equals, text = (part.strip() for part in pair.partition("="))
+        name = name.lstrip("-").replace("-", "_")
+        if not (name and equals) or name in found:
+            raise InputError(f"{flag} takes NAME=VALUE, with each name once, not {pair!r}.")
+        try:
+            found[name] = json.loads(text.lower() if text in ("True", "False") else text)
+        except ValueError:
+            found[name] = read_json_object(f"{flag} {name}", text) if text.startswith("{") else text
+    return found

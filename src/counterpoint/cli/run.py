@@ -31,6 +31,7 @@ def run(
     wording: flags.Wording,
     decoding: flags.Decoding,
     loading: flags.BatchLoading,
+    ray: flags.Ray,
 ) -> None:
     """Answer a file of requests. Run again, it resumes."""
     source = Source(file, Reading(**files.given()))
@@ -41,7 +42,7 @@ def run(
 
     for path in method_files or []:
         load_methods(path)
-    job = Run(source, output.expanduser(), model, loading.given(), defaults, limit)
+    job = Run(source, output.expanduser(), model, loading.given(), defaults, limit, ray.cluster())
     tally = run_file(job, retry_errors=retry_errors, overwrite=overwrite)
     kept = f", {tally.kept} of them from an earlier run" if tally.kept else ""
     print(f"{output} has {tally.rows} rows{kept}.", file=sys.stderr)

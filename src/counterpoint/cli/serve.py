@@ -73,7 +73,7 @@ def serve(
         amateurs=_named("--amateur", "MODEL", amateur),
         delimiters=[read_delimiters(text) for text in context_between or []],
         options=decoding.given(),
-        api_key=api_key and api_key.strip(),
+        api_keys=[api_key.strip()] if api_key else [],
         origins=[origin.rstrip("/") for origin in allow_origin or []],
         limits=Limits(**limits.given()),
     )
@@ -83,13 +83,19 @@ def serve(
         from counterpoint.server.service import Service
     from counterpoint.llm import LLM
     from counterpoint.methods import load_methods, parse_method
+    from counterpoint.scale.vllm.launch import loading_for
 
     for path in method_files or []:
         load_methods(path)
     if method is not None:
         parse_method(method)
+    named = [
+        *(f"lgcd:adapter={own}" for own in settings.adapters),
+        *(f"cd:amateur={own}" for own in settings.amateurs),
+    ]
+    arguments = loading_for([method, *named], loading.given())
     with bind(host, port) as listener:
-        listen(Service(LLM(model, **loading.given()), settings), listener, shutdown_timeout)
+        listen(Service(LLM(model, **arguments)._backend, settings), listener, shutdown_timeout)
 
 
 def _named(flag: str, kind: str, pairs: list[str] | None) -> dict[str, str]:

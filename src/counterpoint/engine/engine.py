@@ -1,28 +1,19 @@
 """The step loop: schedule, run one pass for each model, let each job that has caught up go on."""
 
 import threading
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
-from typing import TypeVar
+from collections import defaultdict
 
 import torch
 
 from counterpoint.engine.draws import resolve
 from counterpoint.engine.job import Job
+from counterpoint.engine.loop import Loop
 from counterpoint.engine.scheduler import Scheduler, Work
 from counterpoint.errors import GenerationError, first_line
 from counterpoint.models.runner import Runner
 
-T = TypeVar("T")
 
-# How many batches of results may wait behind one slow job.
-BATCHES_AHEAD = 8
-
-
-class Engine:
-    """Any thread may add, cancel and step. Whoever steps moves every job on."""
-
+class Engine(Loop):
     def __init__(self, max_batch: int, max_step_tokens: int, prefix_memory: int) -> None:
         self.scheduler = Scheduler(max_batch, max_step_tokens, prefix_memory)
         self.max_batch = max_batch
@@ -33,7 +24,6 @@ class Engine:
         self.scheduler.waiting.append(job)
 
     def cancel(self, job: Job) -> None:
-        """Frees the job's caches now, or at the end of the step in progress."""
         job.cancelled = True
         # Never waits: the garbage collector can close a stream from inside a step.
         if self._lock.acquire(blocking=False):
@@ -46,36 +36,6 @@ class Engine:
         with self._lock:
             while self.scheduler.prefixes.evict():
                 pass
-
-    def run_until(self, finished: Callable[[], object]) -> None:
-        while not finished():
-            self.step()
-
-    def in_order(self, items: Iterable[T]) -> Iterator[T]:
-        """Runs those items that are jobs, and yields every item in turn, reading only a little ahead."""
-        batch = self.max_batch
-        source = iter(items)
-        pending: deque[T] = deque()
-
-        def unfinished() -> list[Job]:
-            return [item for item in pending if isinstance(item, Job) and not item.done]
-
-        try:
-            while True:
-                room = min(batch - len(unfinished()), batch * BATCHES_AHEAD - len(pending))
-                for item in islice(source, room):
-                    pending.append(item)
-                    if isinstance(item, Job):
-                        self.add(item)
-                if not pending:
-                    return
-                if isinstance(pending[0], Job) and not pending[0].done:
-                    self.step()
-                while pending and not (isinstance(pending[0], Job) and not pending[0].done):
-                    yield pending.popleft()
-        finally:
-            for job in unfinished():
-                self.cancel(job)
 
     def step(self) -> None:
         with self._lock, torch.inference_mode():

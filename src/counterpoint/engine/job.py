@@ -5,12 +5,13 @@ from collections.abc import Generator, Iterable, Sequence
 
 from counterpoint.engine.draws import Draw
 from counterpoint.engine.lane import Lane, extend_all
+from counterpoint.engine.loop import Task
 from counterpoint.errors import GenerationError
 
 Steps = Generator[Sequence[Lane] | Draw, None, None]
 
 
-class Job(ABC):
+class Job(Task, ABC):
     """An algorithm written as a generator: it yields lanes, and resumes when they have caught up.
 
     It may also yield a `Draw`, and resumes when that is made. It never sees batching, chunking or preemption.
@@ -20,9 +21,6 @@ class Job(ABC):
         self.lanes = list(lanes)
         self.waiting_on: Sequence[Lane] = ()
         self.draw: Draw | None = None
-        self.done = False
-        self.cancelled = False
-        self.error: Exception | None = None
         self.runs_alone = False
         self.reuses_prefix = False
         self.load = 1

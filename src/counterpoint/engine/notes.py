@@ -1,15 +1,38 @@
 """What is noted about a token on request: its trace and its log-probabilities."""
 
 import math
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from counterpoint.completion import Candidate, Logprob, Ranking, TokenLogprobs, TraceStep
+from counterpoint.engine.sampler import Sampler
 from counterpoint.engine.text import TokenTexts
 from counterpoint.methods.apply import Verdict
 from counterpoint.methods.maths import confidence, jsd
 
 RANKED_TOKENS = 20
+
+
+def take(
+    sampler: Sampler,
+    texts: TokenTexts,
+    token: int,
+    verdict: Verdict,
+    row: int,
+    logits: Tensor,
+    seen: Sequence[int],
+    position: int,
+) -> tuple[TraceStep | None, TokenLogprobs | None]:
+    """`logits` and `seen` are the main branch's."""
+    options = sampler.options
+    trace = logprobs = None
+    if options.trace:
+        plain = sampler.penalise(plain_scores(verdict, row), logits, seen)
+        trace = trace_step(verdict, row, token, int(sampler.draw(plain, position)), options.trace_top, texts)
+    if options.logprobs is not None:
+        logprobs = token_logprobs(verdict, row, token, options.logprobs, texts)
+    return trace, logprobs
 
 
 def plain_scores(verdict: Verdict, row: int) -> Tensor:

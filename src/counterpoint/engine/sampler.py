@@ -25,7 +25,7 @@ class Sampler:
         sample_index: int = 0,
         grammar: Grammar | None = None,
     ) -> None:
-        self._options = options
+        self.options = options
         self._prompt_length = prompt_length
         self._grammar = grammar
         self.eos = () if options.ignore_eos else tuple(model_eos)
@@ -49,7 +49,7 @@ class Sampler:
 
     def banned(self, position: int, seen: Sequence[int]) -> Tensor:
         bans = [self._always_banned]
-        if position < self._options.min_tokens:
+        if position < self.options.min_tokens:
             bans.append(torch.tensor(self.stop_tokens, dtype=torch.long))
         if self._grammar:
             bans.append(self._grammar.banned(seen[self._prompt_length :]))
@@ -57,7 +57,7 @@ class Sampler:
 
     def penalise(self, scores: Tensor, logits: Tensor, seen: Sequence[int]) -> Tensor:
         """Adds the penalties and the logit bias to one row."""
-        options, device = self._options, scores.device
+        options, device = self.options, scores.device
         if (penalty := options.repetition_penalty) != 1:
             # The change that transformers' penalty makes to the main branch's raw logits.
             tokens = upload(torch.tensor([token for token in set(seen) if token < len(logits)]), device)
@@ -76,7 +76,7 @@ class Sampler:
         if not self.samples:
             return scores.argmax()
         # Shifted first, so that a tiny temperature cannot overflow.
-        tempered = (scores - scores.max())[None] / max(self._options.temperature, 1e-30)
+        tempered = (scores - scores.max())[None] / max(self.options.temperature, 1e-30)
         for keep in self._filters:
             tempered = keep(None, tempered)
         # The Gumbel-max trick: rounding in the scores changes the token only at a near-tie.

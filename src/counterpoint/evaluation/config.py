@@ -20,7 +20,7 @@ Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance
 
 LOADING_KEYS = (
     "revision", "dtype", "device", "device_map", "max_model_len", "kv_memory", "trust_remote_code", "runner",
-    "quantization", "speculation", "max_batch",
+    "quantization", "speculation", "max_batch", "backend", "engine_args",
 )  # fmt: skip
 OPTION_KEYS = tuple(
     name for name in DecodingOptions.model_fields if name not in ("trace", "trace_top", "logprobs")

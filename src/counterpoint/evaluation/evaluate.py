@@ -17,9 +17,13 @@ from counterpoint.evaluation.systems import Stage, in_loading_order, ready_syste
 from counterpoint.evaluation.tasks import load_task
 from counterpoint.models.hub import locate, read_config
 from counterpoint.models.loading import choose_device
+from counterpoint.scale.cluster import Cluster
+from counterpoint.scale.vllm.support import no_scoring
 
 
-def evaluate(evaluation: Evaluation, output: Path, *, retry_errors: bool = False) -> Results:
+def evaluate(
+    evaluation: Evaluation, output: Path, *, retry_errors: bool = False, cluster: Cluster | None = None
+) -> Results:
     """Whatever can be refused is refused before the first model loads."""
     if not evaluation.data:
         raise InputError("Name at least one data file.")
@@ -35,12 +39,15 @@ def evaluate(evaluation: Evaluation, output: Path, *, retry_errors: bool = False
                 f"{twins[0].dataset.name}. Rename one, or give it a name in a YAML file."
             )
         check_comparison([task.dataset for task in tasks], comparison)
+        scored = any(task.dataset.task in ("choice", "likelihood") for task in tasks)
+        if scored and any(system.loading.get("backend") == "vllm" for system in systems):
+            raise no_scoring()
         measures = {task.dataset: measures_of(task, scorers) for task in tasks}
         for name in SCORER_MODELS.keys() & {name for own in measures.values() for name in own}:
             read_config(locate(getattr(scorers, SCORER_MODELS[name])), None, False)
         asks = {(task.dataset, system.name): task.asks(system) for task in tasks for system in systems}
 
-        stage = Stage(output)
+        stage = Stage(output, cluster)
         done = {
             (dataset, system.name): predict(dataset, system, asks[dataset, system.name], stage, retry_errors)
             for system in in_loading_order(systems)

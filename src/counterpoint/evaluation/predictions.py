@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -40,25 +41,28 @@ def predict(
     ]
     missing = [index for index, key in enumerate(keys) if key and key not in saved]
     if missing:
-        llm = stage.load(system)
-        window = llm.prepare(system.method) or DEFAULT_WINDOW
-        wanted = [_for_model(asks[index], llm, dataset.task) for index in missing]
-        answers = (
-            _generate(llm, system, wanted)
-            if isinstance(wanted[0], Request)
-            else _score(llm, system, wanted, window)
+        answers = stage.ask(
+            system, partial(_answer, system, dataset.task), [asks[index] for index in missing]
         )
         label, total = f"{dataset.name}, {system.name}", len(asks)
-        last = time.perf_counter()
         for answer, index in zip(
             with_progress(answers, label, total, total - len(missing)), missing, strict=True
         ):
-            now = time.perf_counter()
-            line = {"id": dataset.rows[index].id, **answer, "seconds": now - last, "key": keys[index]}
+            saved[keys[index]] = line = {"id": dataset.rows[index].id, **answer, "key": keys[index]}
             journal.append(line)
-            saved[keys[index]], last = line, now
     predictions = [saved[key] if key else {"error": ask} for key, ask in zip(keys, asks, strict=True)]
     return Cell(dataset, system, predictions, file.as_posix())
+
+
+def _answer(system: System, task: str, llm: LLM, asks: Sequence[Ask]) -> Iterator[Prediction]:
+    window = llm.prepare(system.method) or DEFAULT_WINDOW
+    wanted = [_for_model(ask, llm, task) for ask in asks]
+    generates = isinstance(wanted[0], Request)
+    last = time.perf_counter()
+    for answer in _generate(llm, system, wanted) if generates else _score(llm, system, wanted, window):
+        now = time.perf_counter()
+        yield answer | {"seconds": now - last}
+        last = now
 
 
 def _given(value: Any) -> Any:

@@ -3,7 +3,7 @@
 import gc
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from counterpoint.evaluation.merging import check_mergekit, merged_model
 from counterpoint.llm import LLM
 from counterpoint.methods import LGCD, Plain, load_methods, parse_method
 from counterpoint.planning import outline_branches
+from counterpoint.scale.cluster import Answer, Assignment, Cluster
+from counterpoint.scale.vllm.launch import loading_for
 
 
 def ready_systems(evaluation: Evaluation) -> tuple[list[System], System]:
@@ -24,6 +26,7 @@ def ready_systems(evaluation: Evaluation) -> tuple[list[System], System]:
     systems = with_controls(evaluation.systems)
     for system in systems:
         identity(system)
+        loading_for([system.method], system.loading)
         if system.merge:
             check_mergekit()
     return systems, find_baseline(systems, evaluation.comparison.baseline)
@@ -88,7 +91,7 @@ def in_loading_order(systems: Sequence[System]) -> list[System]:
 
 def _models_of(system: System) -> object:
     others = {branch.model for branch in outline_branches(parse_method(system.method))}
-    return system.model, system.merge, system.loading, others
+    return system.model, system.merge, loading_for([system.method], system.loading), others
 
 
 @dataclass
@@ -96,18 +99,28 @@ class Stage:
     """Holds the models of one system, and frees them before it loads another's."""
 
     folder: Path
+    cluster: Cluster | None = None
     _models: object = None
     _llm: LLM | None = None
+
+    def ask(self, system: System, answer: Answer, items: Sequence[Any]) -> Iterator[Any]:
+        if self.cluster:
+            return self.cluster.spread(Assignment(*self._arguments(system), [system.method], answer), items)
+        return iter(answer(self.load(system), items))
+
+    def _arguments(self, system: System) -> tuple[str, dict[str, Any]]:
+        model, loading = system.model, loading_for([system.method], system.loading)
+        if system.merge:
+            name = file_name(system.merge.method, {**identity(system), "method": None})
+            model = merged_model(
+                model, loading.pop("revision", None), system.merge, self.folder / "merges" / name
+            )
+        return model, loading
 
     def load(self, system: System) -> LLM:
         if self._llm is None or self._models != _models_of(system):
             self.clear()
-            model, loading = system.model, dict(system.loading)
-            if system.merge:
-                name = file_name(system.merge.method, {**identity(system), "method": None})
-                model = merged_model(
-                    model, loading.pop("revision", None), system.merge, self.folder / "merges" / name
-                )
+            model, loading = self._arguments(system)
             print(f"Loading {model}", file=sys.stderr)
             self._llm, self._models = LLM(model, **loading), _models_of(system)
         self._llm.clear_prefixes()

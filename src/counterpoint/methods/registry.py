@@ -11,13 +11,14 @@ from typing import TypeVar
 from counterpoint.errors import InputError, first_line
 from counterpoint.methods.base import Method
 from counterpoint.methods.syntax import read_spec
-from counterpoint.user_code import import_file
+from counterpoint.user_code import import_source, read_source
 
 ENTRY_POINT_GROUP = "counterpoint.methods"
 
 M = TypeVar("M", bound=type[Method])
 
 _registered: dict[str, type[Method]] = {}
+_sources: dict[str, bytes] = {}
 
 
 def register(kind: M) -> M:
@@ -39,7 +40,22 @@ def register(kind: M) -> M:
 
 def load_methods(path: str | Path) -> None:
     """Runs a Python file and registers the named methods that it defines."""
-    module = import_file(path)
+    _load_source(*read_source(path))
+
+
+def method_sources() -> dict[str, bytes]:
+    """The files that were loaded, for another process to load."""
+    return dict(_sources)
+
+
+def load_method_sources(sources: dict[str, bytes]) -> None:
+    for path, source in sources.items():
+        if _sources.get(path) != source:
+            _load_source(path, source)
+
+
+def _load_source(path: str, source: bytes) -> None:
+    module = import_source(path, source)
     found = [
         value
         for value in vars(module).values()
@@ -50,6 +66,8 @@ def load_methods(path: str | Path) -> None:
         raise InputError(f'{path} defines no method. Subclass Method there, and set name = "my-method".')
     for kind in found:
         register(kind)
+    _sources.pop(path, None)
+    _sources[path] = source
 
 
 def known_methods() -> dict[str, type[Method]]:

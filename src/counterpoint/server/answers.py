@@ -10,8 +10,8 @@ from typing import Any
 from transformers.utils.chat_parsing import ResponseParser
 
 from counterpoint.completion import Completion, Piece, TokenLogprobs, TraceStep
-from counterpoint.engine.decoding import Decoding
 from counterpoint.engine.text import StopFinder
+from counterpoint.engine.writing import Writing
 from counterpoint.server.errors import ApiError
 from counterpoint.server.orders import Item, Order
 from counterpoint.server.tools import REASONING_FIELDS
@@ -37,7 +37,7 @@ class Delta:
 
 
 class Answer:
-    def __init__(self, item: Item, job: Decoding) -> None:
+    def __init__(self, item: Item, job: Writing) -> None:
         self.item = item
         self.method = str(job.brief.method)
         self.usage = job.brief.usage
@@ -64,9 +64,7 @@ class Answer:
 class ParsedAnswer(Answer):
     """Takes its text from transformers' parser, which needs the control tokens that pieces leave out."""
 
-    def __init__(
-        self, item: Item, job: Decoding, parser: ResponseParser, order: Order, several: bool
-    ) -> None:
+    def __init__(self, item: Item, job: Writing, parser: ResponseParser, order: Order, several: bool) -> None:
         super().__init__(item, job)
         self._parser: ResponseParser | None = parser
         self._must_call = order.must_call

@@ -4,7 +4,6 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
 from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
@@ -44,17 +43,10 @@ def build_app(service: Service) -> FastAPI:
     settings, started = service.settings, int(time.time())
     watchers: set[asyncio.Task[None]] = set()
 
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        service.worker.start()
-        yield
-        await asyncio.to_thread(service.worker.stop)
-
     # FastAPI's own documentation pages load scripts from outside.
     app = FastAPI(
         title="Counterpoint",
         version=version("counterpoint"),
-        lifespan=lifespan,
         docs_url=None,
         redoc_url=None,
     )

@@ -31,7 +31,7 @@ class Guard:
             await send(message)
 
         try:
-            if scope["path"] not in self._public:
+            if scope["path"].removeprefix(scope.get("root_path", "")) not in self._public:
                 self._check_key(headers := Headers(scope=scope))
                 self._check_origin(headers, (scope.get("server") or [""])[0])
             await self._app(scope, receive, noting)
@@ -44,13 +44,12 @@ class Guard:
                 await failure.response()(scope, receive, noting)
 
     def _check_key(self, headers: Headers) -> None:
-        if key := self._settings.api_key:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(
-                given.strip().encode("latin-1"), key.encode()
-            ):
-                message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
-                raise ApiError(401, message, code="invalid_api_key")
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        sent = given.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+        keys = self._settings.api_keys
+        if keys and not any(hmac.compare_digest(sent, key.encode()) for key in keys):
+            message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
+            raise ApiError(401, message, code="invalid_api_key")
 
     def _check_origin(self, headers: Headers, address: str) -> None:
         """A browser hides the answer from another site's page, but would still send its request."""
@@ -59,7 +58,7 @@ class Guard:
             return
         host = headers.get("host", "")
         # A site can point its own name at this machine. Only a key tells that from a proxy.
-        rebound = _is_loopback(address) and not _is_loopback(host) and not self._settings.api_key
+        rebound = _is_loopback(address) and not _is_loopback(host) and not self._settings.api_keys
         if origin.partition("://")[2] != host or rebound:
             message = (
                 f"Pages at {origin!r:.100} may not call this server. The operator can add --allow-origin."

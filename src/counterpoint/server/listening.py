@@ -3,6 +3,7 @@
 import logging
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_address
 
 import uvicorn
@@ -27,24 +28,34 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def listen(service: Service, listener: socket.socket, shutdown_timeout: int) -> None:
-    """Returns after SIGTERM or Ctrl-C, once the requests in flight have ended."""
+def start_log() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
+
+
+def listen(service: Service, listener: socket.socket, shutdown_timeout: int) -> None:
+    """Returns after SIGTERM or Ctrl-C, once the requests in flight have ended."""
+    start_log()
     # No access log, because a URL can hold a client's text.
     config = uvicorn.Config(
         build_app(service), log_level="warning", access_log=False, timeout_graceful_shutdown=shutdown_timeout
     )
-    # uvicorn raises the signal again after its shutdown, which would make a clean stop look like a crash.
+    server = uvicorn.Server(config)
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: None)
+        signal.signal(number, server.handle_exit)
     host, port = listener.getsockname()[:2]
-    if not ip_address(host).is_loopback and not service.settings.api_key:
+    if not ip_address(host).is_loopback and not service.settings.api_keys:
         warn(f"Anyone who can reach {host} can use this server. Set --api-key.")
     listener.listen(config.backlog)
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     logger.info(f"Serving {service.settings.names[0]} at {url}, by default with {service.catalog.default}")
-    uvicorn.Server(config).run([listener])
+    # The engine stays on the thread that loaded the model. On another, OpenMP would start a second team
+    # of threads, find the cores oversubscribed, and sleep between operations.
+    with ThreadPoolExecutor(1, "http") as pool:
+        serving = pool.submit(server.run, [listener])
+        serving.add_done_callback(lambda _: service.worker.stop())
+        service.worker.run()
+        serving.result()

@@ -5,8 +5,8 @@ import time
 from collections.abc import AsyncIterator
 from functools import partial
 
-from counterpoint.engine.decoding import Decoding
-from counterpoint.llm import LLM
+from counterpoint.backend import Backend
+from counterpoint.engine.writing import Writing
 from counterpoint.server.answers import Answer, Delta, ParsedAnswer
 from counterpoint.server.catalog import Catalog
 from counterpoint.server.errors import ApiError, logger, over_limit
@@ -20,13 +20,13 @@ from counterpoint.server.worker import Ticket, Worker, engine_died
 
 
 class Service:
-    def __init__(self, llm: LLM, settings: Settings) -> None:
+    def __init__(self, backend: Backend, settings: Settings) -> None:
         self.settings = settings
-        self.backend = backend = llm._backend
+        self.backend = backend
         self.catalog = Catalog(backend, settings)
         self.tools = ToolFormat(backend)
         self.worker = Worker(backend)
-        self.metrics = Metrics(lambda: llm.stats, lambda: self.worker.alive)
+        self.metrics = Metrics(backend.stats, lambda: self.worker.alive)
         self._translator = Translator(backend, settings, self.catalog, self.tools)
         self._capacity = backend.engine.max_batch + settings.limits.max_queue
         self._unfinished = 0
@@ -52,11 +52,11 @@ class Service:
         self.worker.submit(ticket)
         return reply, ticket
 
-    def _plan(self, body: ChatBody | TextBody) -> tuple[Reply, list[Decoding]]:
+    def _plan(self, body: ChatBody | TextBody) -> tuple[Reply, list[Writing]]:
         order = self._translator.order(body)
         chat = isinstance(body, ChatBody)
         open_ended = not (body.max_tokens or getattr(body, "max_completion_tokens", None))
-        jobs: list[Decoding] = []
+        jobs: list[Writing] = []
         answers: list[Answer] = []
         for item in order.items:
             for job in self.backend.planner.samples(item.request, body.n, streamed=True, fill=open_ended):

@@ -27,6 +27,6 @@ class Settings:
     delimiters: Sequence[Delimiters] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
     """Decoding options for requests that do not set them."""
-    api_key: str | None = None
+    api_keys: Sequence[str] = ()
     origins: Sequence[str] = ()
     limits: Limits = field(default_factory=Limits)

@@ -88,7 +88,7 @@ class ToolFormat:
         tool = {"name": _NAME, "description": "", "parameters": {"type": "object", "properties": {}}}
         try:
             text = self._tokenizer.apply_chat_template(
-                _SAMPLE,  # type: ignore[arg-type]
+                _SAMPLE,
                 tools=[{"type": "function", "function": tool}],
                 tokenize=False,
             )

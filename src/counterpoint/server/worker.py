@@ -10,7 +10,7 @@ from typing import Literal
 
 from counterpoint.backend import Backend
 from counterpoint.completion import Piece
-from counterpoint.engine.decoding import Decoding
+from counterpoint.engine.writing import Writing
 from counterpoint.request import Request
 from counterpoint.server.errors import ApiError, log_failure
 
@@ -22,7 +22,7 @@ Event = tuple[int, Piece] | BaseException | None
 class Ticket:
     """One request's jobs. Its events are unbounded, so that a slow reader holds no cache and no place."""
 
-    def __init__(self, jobs: Sequence[Decoding], on_end: Callable[["Ticket"], None]) -> None:
+    def __init__(self, jobs: Sequence[Writing], on_end: Callable[["Ticket"], None]) -> None:
         self.jobs = jobs
         self.on_end = on_end
         self.loop = asyncio.get_running_loop()
@@ -57,21 +57,20 @@ class Worker:
         self._backend = backend
         self._inbox: SimpleQueue[Ticket | None] = SimpleQueue()
         self._tickets: list[Ticket] = []
-        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
-        self._probe: Decoding | None = None
+        self._probe: Writing | None = None
         self.alive = True
 
     def start(self) -> None:
-        self._thread.start()
+        threading.Thread(target=self.run, name="engine", daemon=True).start()
 
     def stop(self) -> None:
         self._inbox.put(None)
-        self._thread.join()
 
     def submit(self, ticket: Ticket) -> None:
         self._inbox.put(ticket)
 
-    def _run(self) -> None:
+    def run(self) -> None:
+        """Returns after `stop`."""
         while self._admit():
             if self.alive:
                 try:

@@ -1,0 +1,1 @@
+"""The default backend: weights in this process, run by our own engine."""

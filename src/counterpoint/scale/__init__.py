@@ -1,0 +1,1 @@
+"""vLLM as a backend, and Ray for batch runs."""
