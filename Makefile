@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 # Tiny models gain from more processes, not from more threads.
 QUICK_TESTS := --ignore tests/scale -m "not slow" --numprocesses auto --maxprocesses 4
 
-.PHONY: install demo lint test test-slow test-full test-oldest
+.PHONY: install demo lint test test-slow test-full test-oldest test-scale test-gpu
 
 install: .venv/installed
 
@@ -36,3 +37,23 @@ test-full: test test-slow
 
 test-oldest: .venv-oldest/installed
 	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest $(QUICK_TESTS) --ignore tests/extras
+
+.venv-scale/installed: pyproject.toml requirements-scale.txt
+	$(PYTHON) -m venv .venv-scale
+	.venv-scale/bin/python -m pip install --quiet $$(grep ^torch== requirements-scale.txt)
+	.venv-scale/bin/python -m pip install --quiet --no-deps --no-compile --requirement requirements-scale.txt \
+		--editable . --editable tests/scale/cpu_kernels
+	touch $@
+
+test-scale: .venv-scale/installed
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 .venv-scale/bin/pytest tests/scale
+
+.venv-gpu/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/python -m pip install --quiet --editable ".[vllm,ray,eval,test]"
+	touch $@
+
+test-gpu: .venv-gpu/installed
+	.venv-gpu/bin/python -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no CUDA device.'"
+	.venv-gpu/bin/pytest tests/scale
+	.venv-gpu/bin/python benchmarks/vllm_speed.py $(MODEL)

@@ -7,6 +7,7 @@ import pytest
 from counterpoint import Request
 from counterpoint.bench import compare, workload
 from counterpoint.bench.systems import Ours, Setup, Timing, Transformers
+from counterpoint.datasets.source import Source
 from counterpoint.models.loading import LoadSettings
 
 ROWS = [{"question": f"Why {n}?", "context": f"{n} because " * (n + 1)} for n in range(5)]
@@ -75,7 +76,7 @@ def test_the_ratio_its_spread_and_a_disagreement():
 
 
 def test_rows_are_chosen_by_length_and_can_share_a_document(kit, data):
-    requests = workload.read_requests(data, workload.Selection(2, 1, None, True, 20, 45))
+    requests = workload.read_requests(Source(data), workload.Selection(2, 1, None, True, 20, 45))
     assert [request.question for request in requests] == ["Why 2?", "Why 3?"]
     (document,) = {request.context for request in workload.share_one_document(requests, kit.tokenizer, 200)}
     assert len(kit.tokenizer.encode(document, add_special_tokens=False)) == 200

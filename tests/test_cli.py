@@ -1,6 +1,7 @@
 """The commands, as a shell runs them."""
 
 import io
+import inspect
 import json
 import re
 import subprocess
@@ -169,6 +170,6 @@ def test_extract_reports_progress_and_shares_then_generate_uses_it(cli, ask, kit
 def test_methods_lists_every_method_and_option(cli):
     out = cli("methods").out
     for name, kind in known_methods().items():
-        assert f"{name}: {kind.__doc__[:20]}" in out
+        assert f"{name}: {inspect.getdoc(kind)[:20]}" in out
         assert all(field.name in out for field in fields(kind))
     assert "threshold=0.9" in out

@@ -28,3 +28,8 @@ def small(tmp_path_factory):
 @pytest.fixture(scope="session")
 def own(small):
     return LLM(small.folder, device="cpu", max_model_len=scaling.WINDOW)
+
+
+@pytest.fixture(scope="session")
+def roomy(small):
+    return scaling.start(small.folder, enable_lora=not scaling.GPUS, max_num_seqs=32)

@@ -46,6 +46,10 @@ def start(folder, **arguments):
     return LLM(folder, backend="vllm", dtype="float32", max_model_len=WINDOW, engine_args=engine)
 
 
+def scheduler(llm):
+    return llm._engine.link.engine.engine_core.engine_core.scheduler
+
+
 def vllm_flags(**arguments):
     pairs = [f"--engine-arg={name}={json.dumps(value)}" for name, value in (ENGINE | arguments).items()]
     return ["--backend", "vllm", "--dtype", "float32", "--max-model-len", str(WINDOW), *pairs]

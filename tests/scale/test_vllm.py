@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from scaling import GPUS, WINDOW, pairs, start, text
+from scaling import GPUS, WINDOW, pairs, scheduler, start, text
 
 from counterpoint import LLM, AdaCAD, GenerationError, InputError, Request
 from counterpoint.methods import load_methods
@@ -17,19 +17,10 @@ needs_float32_lora = pytest.mark.skipif(GPUS > 0, reason="vLLM's CUDA kernels fo
 
 
 @pytest.fixture(scope="module")
-def roomy(small):
-    return start(small.folder, enable_lora=not GPUS, max_num_seqs=32)
-
-
-@pytest.fixture(scope="module")
 def tight(small, request):
     llm = start(small.folder, async_scheduling=request.param, **TIGHT)
     assert ("AsyncScheduler" in str(type(scheduler(llm)).__mro__)) == request.param
     return llm
-
-
-def scheduler(llm):
-    return llm._engine.link.engine.engine_core.engine_core.scheduler
 
 
 def tokens(results):
@@ -212,7 +203,7 @@ def test_a_pair_too_large_for_the_pool_is_refused_and_the_largest_runs(tight, sm
 
 
 def test_sliding_windows_stay_exact(tmp_path):
-    model = tiny.random_model("gemma3_text", head_dim=32, sliding_window=40, tie_word_embeddings=True)
+    model = tiny.random_model("gemma3_text", head_dim=32, sliding_window=40, tie_word_embeddings=False)
     folder, requests = tiny.save(tmp_path, model), pairs(4)
     own = LLM(folder, device="cpu")
     assert tokens(start(folder).generate(requests)) == expected(own, requests)

@@ -25,6 +25,9 @@ def generate(
     method_files: flags.MethodFiles = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole result as JSON.")] = False,
     trace: Annotated[bool, typer.Option("--trace", help="Show how the method acted at each token.")] = False,
+    trace_top: Annotated[
+        int | None, typer.Option(help="With --trace and --json: this many of each branch's best tokens.")
+    ] = None,
     context: Annotated[list[str] | None, prompt_flag("A document to answer from. Repeatable.")] = None,
     context_file: Annotated[list[Path] | None, prompt_flag("A text file to answer from. Repeatable.")] = None,
     encoding: Annotated[str, prompt_flag("The encoding of the context files.")] = "utf-8",
@@ -47,13 +50,14 @@ def generate(
         contrast_prompt=contrast_prompt,
         method=method,
         trace=trace,
+        trace_top=trace_top,
         logprobs=logprobs,
         **wording.given(),
         **decoding.given(),
     )
     options = read_options(request.options)
-    if logprobs is not None and not as_json:
-        raise InputError("--logprobs are printed only with --json. Add it.")
+    if (logprobs is not None or trace_top) and not as_json:
+        raise InputError(f"{'--trace-top' if trace_top else '--logprobs'} shows only with --json. Add it.")
     if documents and not request.context_text:
         warn("The context is blank, so it counts as no context.")
 

@@ -75,7 +75,7 @@ class Scheduler(StockScheduler):
 
         for half in [own for own in self.running if own in self._mates]:
             mate = self._mates[half]
-            preempted = mate.request_id in (output.preempted_req_ids or ())
+            preempted = mate in places and mate.status == RequestStatus.PREEMPTED
             if preempted or samples(half) != samples(mate):
                 self.running.remove(half)
                 self._preempt_request(half, time.monotonic())
