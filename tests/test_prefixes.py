@@ -111,3 +111,14 @@ def test_overlapping_prompts_under_any_limits(kit, untuned, prompts, room, chunk
         assert list(stream)[-1].completion == untuned.generate(request, beams=stream._job.brief.options.beams)
     llm.clear_prefixes()
     assert llm.stats.kv_bytes == 0
+
+
+@pytest.mark.parametrize("runner", ["packed", "paged"])
+def test_a_little_of_a_long_prefix_does_not_hold_all_its_memory(kit, untuned, runner):
+    llm = fresh(kit, kv_memory=1024 * TOKEN_BYTES, runner=runner)
+    llm.generate(prompt="a" * 1000, **SHORT)
+    requests = [Request(prompt="a" * 20 + letter * 30, **SHORT) for letter in "bc"]
+    streams = [llm.stream(request) for request in requests]
+    next(streams[0])
+    assert (llm.stats.running, llm.stats.tokens_reused) == (2, 2 * 21)
+    assert [list(stream)[-1].completion for stream in streams] == untuned.generate(requests)

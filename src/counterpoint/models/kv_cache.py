@@ -36,7 +36,7 @@ class Segment:
             self.layers[layer] = entries.new_empty(*entries.shape[:2], self.capacity, entries.shape[3])
         self.layers[layer].narrow(2, position - self.start, entries.shape[2]).copy_(entries)
 
-    def grow(self, capacity: int, filled: int) -> None:
+    def resize(self, capacity: int, filled: int) -> None:
         self.capacity = capacity
         # A layer at a time, so that the old and the new segment are never both held whole.
         for layer in list(self.layers):
@@ -82,10 +82,11 @@ class SegmentedCache(Cache):
             self._writes, last.shared_until = last, 0
         if last and last is self._writes and self.length >= last.shared_until:
             capacity = capacity_for(total - last.start)
-            if capacity > last.capacity:
+            # It shrinks when it has inherited a long text's segment, and uses little of it.
+            if capacity > last.capacity or capacity + COPY_BELOW < last.capacity // 2:
                 if not self._charge(last, capacity):
                     return False
-                last.grow(capacity, self.length - last.start)
+                last.resize(capacity, self.length - last.start)
             return True
 
         start = self._copy_from()
