@@ -1,7 +1,7 @@
 """The commands, as a shell runs them."""
 
-import io
 import inspect
+import io
 import json
 import re
 import subprocess

@@ -1,4 +1,4 @@
-"""Settings that keep vLLM on this machine, and requests on which the methods matter."""
+"""Settings that keep vLLM and Ray on this machine, and requests on which the methods matter."""
 
 import json
 import os
@@ -19,6 +19,9 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "TRITON_F32_DEFAULT": "ieee",
+    # Ray reads these when it is imported, which vLLM does too.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
 ENGINE = {"block_size": 32, "kv_cache_memory_bytes": 2**26}
 if GPUS:
@@ -41,9 +44,9 @@ APART = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
 WORDS = ["river", "mill", "north", "Orl", "bridge", "snow", "old", "runs", "past", "the", "seven", "lamp"]
 
 
-def start(folder, **arguments):
+def start(folder, dtype="float32", /, **arguments):
     engine = json.loads(json.dumps(ENGINE | arguments))  # vLLM changes what it is given
-    return LLM(folder, backend="vllm", dtype="float32", max_model_len=WINDOW, engine_args=engine)
+    return LLM(folder, backend="vllm", dtype=dtype, max_model_len=WINDOW, engine_args=engine)
 
 
 def scheduler(llm):

@@ -36,15 +36,18 @@ def ray_flags():
         environment = {
             "HOME": home,
             "RAY_TMPDIR": home,
-            "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{sink.server_port}/",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }
+        # Ray only counts GPUs, so each node claims one. A worker that asks for none must see none.
+        environment |= {"CUDA_VISIBLE_DEVICES": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}
+        environment |= {"RAY_worker_niceness": "0"}  # or they starve on a busy machine
         for name, value in environment.items():
             patch.setenv(name, value)
+        from ray._private.ray_constants import ENABLE_RAY_CLUSTER
         from ray.cluster_utils import Cluster
 
-        node = {"num_cpus": 1, "num_gpus": 0, "node_ip_address": "127.0.0.1", "object_store_memory": 2**27}
+        assert not ENABLE_RAY_CLUSTER, "Ray would look for its own address by way of a public one."
+        node = {"num_cpus": 1, "num_gpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 2**27}
         cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
         try:
             cluster.add_node(**node)
@@ -115,9 +118,8 @@ def test_eval_gives_the_local_figures(cli, ray_flags, asked, tmp_path):
     assert saved("ray") == saved("local")
 
 
-@pytest.mark.skipif(GPUS > 0, reason="the test cluster has no GPUs")
 def test_workers_can_hold_vllm(ray_flags, asked, local, tmp_path):
-    flags = [*ray_flags, *vllm_flags(), "--workers", 1, "--limit", 4]
+    flags = [*ray_flags, *vllm_flags(), "--workers", 1, "--worker-gpus", min(GPUS, 1), "--limit", 4]
     result = command("run", *asked, *flags, "--output", tmp_path / "out.jsonl")
     assert result.returncode == 0, result.stderr
     assert (tmp_path / "out.jsonl").read_text().splitlines() == local.splitlines()[:4]
@@ -125,7 +127,7 @@ def test_workers_can_hold_vllm(ray_flags, asked, local, tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [(["--worker-gpus", 1], "No node"), (["--max-model-len", 9999], "On a worker: max_model_len")],
+    [(["--worker-gpus", 2], "No node"), (["--max-model-len", 9999], "On a worker: max_model_len")],
 )
 def test_what_workers_cannot_do_is_said_before_any_output(ray_flags, asked, tmp_path, flags, cause):
     result = command("run", *asked, *ray_flags, *flags, "--output", tmp_path / "out.jsonl")

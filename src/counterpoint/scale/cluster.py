@@ -6,6 +6,7 @@ import os
 import pickle
 import socket
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -60,6 +61,9 @@ class Cluster:
             return
         if self.address != "auto":
             _check_listens(self.address)
+        # Ray reports a worker's death on stdout, which is for results, and has no setting for that.
+        report = ray._private.worker.print_to_stdstream
+        ray._private.worker.print_to_stdstream = lambda data, **more: report(data | {"is_err": True}, **more)
         try:
             ray.init(self.address, logging_level=logging.ERROR, log_to_driver=False)
         except (OSError, RuntimeError, ValueError) as error:
@@ -116,10 +120,12 @@ class Cluster:
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         workers = min(self.workers, len(blocks))
         print(f"Ray: {len(blocks)} blocks of up to {size} rows, on {workers} workers", file=sys.stderr)
+        # Ray has no other way to bound its retries, so the extra stops short of the release that drops this.
+        warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
         answered = ray.data.from_arrow_refs(blocks).map_batches(
             _Worker,
             fn_constructor_args=(assignment, assignment.identity(), method_sources(), Path.cwd()),
-            batch_size=None,
+            batch_size=1,  # a row of the table is a whole block
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(size=workers),
             num_cpus=self.worker_cpus,
