@@ -2,11 +2,15 @@
 
 import json
 import math
+import tracemalloc
 
 import openai
 import pytest
 from cases import CONTEXT, QUESTION
 from serving import USER, eventually, say
+
+from counterpoint.server.errors import ApiError
+from counterpoint.server.schemas import ChatBody, TextBody
 
 IDS = {"return_token_ids": True}
 
@@ -135,6 +139,24 @@ def test_text_completions(server, library):
     assert (logprobs.tokens[:2], logprobs.text_offset[:2]) == ([" the", " "], [3, 7])
 
 
+def test_documents_before_a_prompt_can_be_cut_and_leave_it_verbatim(server, library):
+    prompt = "<|turn|>{context} {question}"
+    body = {"prompt": prompt, "documents": ["x" * 3000], "truncate": True, "max_tokens": 8}
+    reply = server.post("/v1/completions", **body | IDS).json()
+    kept = 3000 - reply["counterpoint"]["truncated_tokens"]
+    wanted = library.generate(prompt=f"{'x' * kept}\n\n{prompt}", contrast_prompt=prompt, max_tokens=8)
+    assert reply["choices"][0]["token_ids"] == wanted.token_ids
+    assert reply["usage"]["prompt_tokens"] == wanted.usage.prompt_tokens == 2040
+
+
+def test_with_no_max_tokens_only_a_context_that_does_not_fit_is_cut(server):
+    body = {"truncate": True, "max_tokens": None, "method": "plain", "ignore_eos": True}
+    fits = server.chat(documents=["x" * 1650], **body)
+    assert "truncated_tokens" not in fits["counterpoint"]
+    assert (fits["usage"]["total_tokens"], fits["usage"]["completion_tokens"] > 256) == (2048, True)
+    assert server.chat(documents=["x" * 3000], **body)["usage"]["prompt_tokens"] == 2048 - 256
+
+
 def test_with_no_max_tokens_the_window_is_the_limit(server):
     reply = server.post("/v1/completions", prompt="x" * 1700, ignore_eos=True).json()
     assert (reply["usage"]["total_tokens"], reply["choices"][0]["finish_reason"]) == (2048, "length")
@@ -198,6 +220,9 @@ def test_every_listed_model_answers(server):
     with pytest.raises(openai.NotFoundError, match="served-model-name") as raised:
         create(server, model="other")
     assert raised.value.code == "model_not_found"
+    for name in ("other", "tiny@nonsense", "tiny@cd:amateur=other"):
+        with pytest.raises(openai.NotFoundError):
+            server.client.models.retrieve(name)
 
 
 def test_a_schema_holds_under_a_candidate_mask(server):
@@ -224,6 +249,10 @@ def schema(**own):
     return {"type": "json_schema", "json_schema": {"name": "x", "schema": own}}
 
 
+def called(arguments):
+    return {"role": "assistant", "tool_calls": [{"function": {"name": "look", "arguments": arguments}}]}
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
@@ -238,6 +267,20 @@ def schema(**own):
         ({"functions": [{"name": "f"}]}, "functions"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"reasoning_effort": "max"}, "has no meaning to this model"),
+        ({"messages": [USER[0] | {"images": ["aGk="]}]}, "messages.0.images"),
+        ({"messages": [*USER, called("[" * 900 + "]" * 900)]}, "arguments are not JSON"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"required": []}}},
+            "json_schema.required",
+        ),
+        ({"response_format": schema() | {"type": "json_object"}}, "needs the type json_schema"),
+        ({"documents": [{"text": 1}]}, '"documents.0.text"'),
+        ({"logit_bias": {"1": 1, "a": 1}}, '"logit_bias.a"'),
+        ({"tool_choice": {"function": {"name": ""}}}, '"tool_choice.function.name"'),
+        ({"max_completion_tokens": 65537}, "max_completion_tokens is 65537"),
+        ({"documents": [{}] * 101_001}, "over 101000"),
+        ({"prompt": [9999] * 2049}, "context_length_exceeded"),
         ({"contrast_prompt": "x"}, "contrast_prompt"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "image_url"),
@@ -274,6 +317,33 @@ def test_refusals_name_the_cause(server, body, cause, stream):
 def test_a_body_that_is_not_a_request(server, body):
     response = server.http.post("/v1/completions", content=body)
     assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
+
+
+MANY = 20_000
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"documents": [1] * MANY},
+        {"modalities": [1] * MANY},
+        {"messages": [{"role": "user", "content": [1] * MANY}]},
+        {"messages": [{"role": "assistant", "tool_calls": [1] * MANY}]},
+        {"logit_bias": {f"a{index}": "b" for index in range(MANY)}},
+        {f"a{index}": 1 for index in range(MANY)},
+        {"prompt": [-1] * MANY},
+    ],
+)
+def test_a_body_full_of_faults_takes_little_memory(body):
+    kind, body = (TextBody, body) if "prompt" in body else (ChatBody, {"messages": USER} | body)
+    raw = json.dumps(body).encode()
+    tracemalloc.start()
+    try:
+        with pytest.raises(ApiError):
+            kind.read(raw, 1000)
+        assert tracemalloc.get_traced_memory()[1] < 200 * MANY
+    finally:
+        tracemalloc.stop()
 
 
 def test_nulls_and_fields_that_change_nothing_are_accepted(server):

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -159,6 +160,35 @@ def test_a_model_that_can_run_nothing_counts_as_dead(chat_folder, monkeypatch):
     service.worker.stop()
 
 
+def test_a_refusal_does_not_wait_behind_prompts_being_tokenised(chat_folder, monkeypatch):
+    from starlette.testclient import TestClient
+
+    from counterpoint import LLM
+    from counterpoint.server.app import build_app
+    from counterpoint.server.service import Service
+    from counterpoint.server.settings import Limits, Settings
+
+    # More than any default pool has threads.
+    places, release = 33, threading.Event()
+    backend = LLM(chat_folder, device="cpu", max_batch=1)._backend
+    service = Service(backend, Settings(["tiny"], limits=Limits(max_queue=places - 1)))
+    samples = backend.planner.samples
+    monkeypatch.setattr(
+        backend.planner, "samples", lambda *own, **more: release.wait() and samples(*own, **more)
+    )
+    service.worker.start()
+    with TestClient(build_app(service)) as client, ThreadPoolExecutor(places + 1) as pool:
+        body = {"prompt": "a", "max_tokens": 1}
+        replies = [pool.submit(client.post, "/v1/completions", json=body) for _ in range(places + 1)]
+        try:
+            refused = eventually(lambda: [own.result().status_code for own in replies if own.done()], 20)
+        finally:
+            release.set()
+        assert refused == [429]
+        assert sorted(own.result().status_code for own in replies) == [200] * places + [429]
+    service.worker.stop()
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -166,6 +196,7 @@ def test_a_model_that_can_run_nothing_counts_as_dead(chat_folder, monkeypatch):
         (["--amateur", "a=b", "--amateur", "a=c"], "twice"),
         (["--adapter", "a=./missing"], "missing"),
         (["--method", "lgcd"], "needs the fine-tune's base"),
+        (["--method", "contrastive-search", "--temperature", 0.7], "cannot sample"),
         (["--api-key", " "], "blank"),
         (["--context-between", "docs"], "three dots"),
     ],
@@ -177,6 +208,23 @@ def test_bad_flags_stop_the_start(cli, chat_folder, flags, cause):
 
 def test_a_taken_port_is_named(cli, server):
     result = cli("serve", "--model", "unused", "--port", httpx.URL(server.url).port)
+    assert (result.status, "Cannot listen" in result.err) == (2, True)
+
+
+def test_a_port_taken_while_the_model_loads_is_named(cli, chat_folder, monkeypatch):
+    from counterpoint.server import listening
+
+    bind = listening.bind
+    with ExitStack() as stack:
+
+        def overtaken(host, port):
+            own = bind(host, port)
+            stack.enter_context(bind(*own.getsockname())).listen()
+            return own
+
+        monkeypatch.setattr(listening, "bind", overtaken)
+        monkeypatch.setattr(listening, "start_log", lambda: None)
+        result = cli("serve", "--model", chat_folder, "--port", 0)
     assert (result.status, "Cannot listen" in result.err) == (2, True)
 
 

@@ -3,7 +3,7 @@ import json
 import openai
 import pytest
 import tiny
-from serving import USER, running, say, tool_tokenizer
+from serving import TOOL_TEMPLATE, USER, running, say, tool_tokenizer
 
 from counterpoint import LLM
 
@@ -23,7 +23,13 @@ TIME = '<call>{"name": "time", "arguments": {}}</call>'
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     model = tiny.random_model(vocab_size=len(TOKENIZER), tie_word_embeddings=False)
-    return tiny.save(tmp_path_factory.mktemp("tools"), model, TOKENIZER)
+    tokenizer = tool_tokenizer()
+    # As Llama's templates do.
+    tokenizer.chat_template = (
+        "{% for own in messages if 'tool_calls' in own and not own.tool_calls %}"
+        "{{ raise_exception('no call') }}{% endfor %}" + TOOL_TEMPLATE
+    )
+    return tiny.save(tmp_path_factory.mktemp("tools"), model, tokenizer)
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +62,53 @@ def test_calls_are_parsed_from_the_models_own_form(server):
     assert ask(server, "No need. END x", stop=" END") == ("No need.", [], "stop")
 
 
-@pytest.mark.parametrize("broken", ['<call>{"name": </call>', '<call>{"name": "other"}</call>', '<call>{"na'])
+def test_a_call_that_is_left_out_is_noted(server):
+    wish = say(TOKENIZER, WEATHER + TIME)
+    reply = server.chat(tools=TOOLS, method=wish, parallel_tool_calls=False, max_tokens=200)
+    assert "call of time was left out" in reply["counterpoint"]["notes"][0]
+
+
+@pytest.mark.parametrize("arguments", ["", ', "arguments": null', ', "arguments": "{}"'])
+def test_arguments_are_always_an_object(server, arguments):
+    assert ask(server, f'<call>{{"name": "time"{arguments}}}</call>')[1] == [("time", {})]
+
+
+@pytest.mark.parametrize("tools", [TOOLS, None])
+def test_offering_tools_leaves_a_text_as_it_is(server, tools):
+    wish = say(TOKENIZER, "a.<|turn|>서울 b.c")
+    reply = server.chat(tools=tools, method=wish, stop=".", min_tokens=4, max_tokens=99)
+    assert reply["choices"][0]["message"]["content"] == "a.서울 b"
+
+
+def test_an_empty_list_of_calls_is_no_call(server):
+    said = {"role": "assistant", "content": "North."}
+    bare, empty = (server.chat(messages=[*USER, own, *USER]) for own in (said, said | {"tool_calls": []}))
+    assert empty["choices"] == bare["choices"]
+
+
+def test_allowed_tools_narrow_the_choice(server):
+    def only_time(mode):
+        return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": TOOLS[1:]}}
+
+    _, calls, _ = ask(server, WEATHER, tool_choice=only_time("required"))
+    assert {name for name, _ in calls} == {"time"}
+    assert ask(server, "No.", tool_choice=only_time("auto")) == ("No.", [], "stop")
+    with pytest.raises(openai.BadRequestError, match="not among tools"):
+        ask(server, "", tool_choice=only_time("auto"), tools=TOOLS[:1])
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        '<call>{"name": </call>',
+        '<call>{"name": "other"}</call>',
+        '<call>{"na',
+        '<call>{"name": "time", "arguments": [1]}</call>',
+        '<call>{"name": "time", "parameters": {"a": 1}}</call>',
+        '<call>{"name": "time", "arguments": {"a": NaN}}</call>',
+        r'<call>{"name": "time", "arguments": {"a": "\ud800"}}</call>',
+    ],
+)
 def test_an_unreadable_call_comes_back_as_text(server, broken):
     assert ask(server, f"So {broken}") == (f"So {broken}", [], "stop")
     reply = server.chat(tools=TOOLS, method=say(TOKENIZER, broken), max_tokens=99)

@@ -61,7 +61,8 @@ def serve(
     """Serve OpenAI's API, and a page that shows the contrast. Decoding flags set the requests' defaults."""
     if api_key is not None and not api_key.strip():
         raise InputError("--api-key is blank. Give a key, or leave the flag out.")
-    check_combination(read_options({"max_tokens": limits.max_output_tokens} | decoding.given()))
+    defaults = read_options({"max_tokens": limits.max_output_tokens} | decoding.given())
+    check_combination(defaults)
     if (decoding.max_tokens or 0) > limits.max_output_tokens or (decoding.beams or 0) > limits.max_beams:
         raise InputError(
             "--max-tokens or --beams is over its limit. Raise --max-output-tokens or --max-beams."
@@ -83,12 +84,13 @@ def serve(
         from counterpoint.server.service import Service
     from counterpoint.llm import LLM
     from counterpoint.methods import load_methods, parse_method
+    from counterpoint.planning import check_options
     from counterpoint.scale.vllm.launch import loading_for
 
     for path in method_files or []:
         load_methods(path)
     if method is not None:
-        parse_method(method)
+        check_options(parse_method(method), defaults)
     named = [
         *(f"lgcd:adapter={own}" for own in settings.adapters),
         *(f"cd:amateur={own}" for own in settings.amateurs),

@@ -71,7 +71,8 @@ class ParsedAnswer(Answer):
         self._names = {tool["function"]["name"] for tool in order.tools}
         self._several = several
         self._stops = StopFinder(job.brief.options.stop, job.brief.options.first_line)
-        self._calls = 0
+        self._min_tokens = job.brief.options.min_tokens
+        self._tokens = self._calls = 0
         self._begun: set[str] = set()
         self._texts = job.brief.texts
         self._unread: list[int] = []
@@ -93,18 +94,21 @@ class ParsedAnswer(Answer):
         tokens = deque(token for token in piece.token_ids if token not in self._stop_tokens)
         try:
             while tokens:
-                self._unread.append(tokens.popleft())
-                self._note(parser.feed(self._unread[-1:]), delta)
+                self._unread.append(token := tokens.popleft())
+                self._tokens += 1
+                # The parser spells out a control token that is none of its delimiters.
+                silent = self._texts.decode([token]) if token in self._texts.silent else ""
+                self._note(parser.feed([token]), delta, silent)
             if piece.completion:
                 self._note(parser.finalize()[1], delta)
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             self._parser = None
             delta.text += self._stops.flush() + self._texts.decode([*self._unread, *tokens])
             delta.notes.append("The model wrote a tool call that cannot be read, so it is given as text.")
         if piece.completion:
             delta.text += self._stops.flush()
 
-    def _note(self, events: Sequence[dict[str, Any]], delta: Delta) -> None:
+    def _note(self, events: Sequence[dict[str, Any]], delta: Delta, silent: str = "") -> None:
         for event in events:
             name = event["field"]
             if event["type"] == "region_close" and name == "tool_calls":
@@ -112,21 +116,28 @@ class ParsedAnswer(Answer):
                     self._call(call["function"], delta)
                 self._unread = []
             elif event["type"] == "region_chunk" and name in ("content", *REASONING_FIELDS):
-                text = event["text"] if name in self._begun else event["text"].lstrip()
+                text = event["text"].removesuffix(silent)
+                text = text if name in self._begun else text.lstrip()
                 self._begun |= {name} if text else set()
                 self._unread = []
                 if name != "content":
                     delta.reasoning += text
                 elif not self._stops.found:
-                    delta.text += self._stops.add(text)
+                    delta.text += self._stops.add(text, active=self._tokens > self._min_tokens)
 
     def _call(self, function: dict[str, Any], delta: Delta) -> None:
-        name, arguments = function["name"], function.get("arguments", {})
-        if name not in self._names:
-            raise KeyError(name)
-        if self._several or not self._calls:
-            text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-            # Nine letters and digits, which is the only form that Mistral's templates take back.
-            call = {"id": uuid.uuid4().hex[:9], "type": "function"}
-            delta.calls.append({"index": self._calls, **call, "function": {"name": name, "arguments": text}})
-            self._calls += 1
+        name = function["name"]
+        # Arguments under any other key would be lost, and the tool run without them.
+        given = (function["arguments"] if len(function) > 1 else None) or {}
+        arguments = json.loads(given) if isinstance(given, str) else given
+        if name not in self._names or not isinstance(arguments, dict):
+            raise ValueError("not a call of an offered tool")
+        # Raises for NaN and for half of a surrogate pair, which Python reads and a response cannot hold.
+        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode().decode()
+        if self._calls and not self._several:
+            delta.notes.append(f"A further call of {name} was left out, as parallel_tool_calls is false.")
+            return
+        # Nine letters and digits, which is the only form that Mistral's templates take back.
+        call = {"id": uuid.uuid4().hex[:9], "type": "function"}
+        delta.calls.append({"index": self._calls, **call, "function": {"name": name, "arguments": text}})
+        self._calls += 1

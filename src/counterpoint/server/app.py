@@ -12,12 +12,11 @@ from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import ValidationError
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from counterpoint.server.answers import Delta
-from counterpoint.server.errors import ApiError, as_api_error, invalid_body
+from counterpoint.server.errors import ApiError, as_api_error
 from counterpoint.server.guard import Guard
 from counterpoint.server.replies import Json, Reply
 from counterpoint.server.schemas import Body, ChatBody, TextBody
@@ -65,10 +64,7 @@ def build_app(service: Service) -> FastAPI:
 
     async def complete(request: Request, kind: type[ChatBody] | type[TextBody]) -> Response:
         raw = await _read_body(request, settings.limits.max_body_bytes)
-        try:
-            body = await asyncio.to_thread(lambda: kind.model_validate_json(raw))
-        except ValidationError as error:
-            raise invalid_body(error) from None
+        body = await asyncio.to_thread(lambda: kind.read(raw, settings.limits.max_documents))
         reply, ticket = await service.start(body)
         watchers.add(watcher := asyncio.create_task(_cancel_when_gone(request, ticket)))
         watcher.add_done_callback(watchers.discard)
@@ -104,6 +100,7 @@ def build_app(service: Service) -> FastAPI:
 
     @app.get("/v1/models/{name:path}")
     def model(name: str) -> Json:
+        service.catalog.check_served(name)
         return card(name)
 
     @app.get("/health")

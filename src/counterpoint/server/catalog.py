@@ -30,6 +30,7 @@ class Catalog:
     def __init__(self, backend: Backend, settings: Settings) -> None:
         """Loads all that the operator named, and closes the backend to anything else."""
         self._names = settings.names
+        self._planner = backend.planner
         self.default = AdaCAD() if settings.method is None else parse_method(settings.method)
         named = {Name("model", name): Branch(model=model) for name, model in settings.amateurs.items()}
         for name, folder in settings.adapters.items():
@@ -60,6 +61,13 @@ class Catalog:
             return Wish(self.default if spec is None else parse_method(spec), binding=method is not None)
         except InputError as error:
             raise ApiError(400, str(error), param=param) from None
+
+    def check_served(self, model: str) -> None:
+        try:
+            if (spec := self._suffix(model)) is not None:
+                self._planner.prepare(parse_method(spec))
+        except InputError as error:
+            raise ApiError(404, str(error), param="model", code="model_not_found") from None
 
     def _suffix(self, model: str) -> str | None:
         if model in self._names:

@@ -1,6 +1,7 @@
 """Failures as OpenAI's error objects."""
 
 import logging
+import re
 import traceback
 from typing import Any
 
@@ -13,6 +14,10 @@ logger = logging.getLogger("counterpoint.server")
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+# pydantic puts these in a fault's path, but the client never wrote them.
+_UNION_MEMBER = re.compile(
+    r"(constrained-)?str|(list|dict|literal|function-\w+)\[.*|\[key\]|Tool|AllowedTools|Document"
+)
 
 
 class ApiError(Exception):
@@ -45,9 +50,7 @@ def over_limit(param: str, size: int, limit: int, flag: str) -> ApiError:
 def invalid_body(error: ValidationError) -> ApiError:
     # Among the members of a union, the one that got furthest knows best what is wrong.
     fault = max(error.errors(), key=lambda item: len(item["loc"]))
-    steps = [
-        str(step) for step in fault["loc"] if "[" not in str(step) and step not in ("str", "constrained-str")
-    ]
+    steps = [str(step) for step in fault["loc"] if not _UNION_MEMBER.fullmatch(str(step))]
     if not steps:
         return ApiError(400, f"The body must be a JSON object. {fault['msg']}.")
     param = ".".join(steps)[:200]

@@ -13,6 +13,9 @@ from counterpoint.server.app import build_app
 from counterpoint.server.errors import logger
 from counterpoint.server.service import Service
 
+# Longer than clients and proxies keep an idle connection, or one would send a request on it as it closes.
+KEEP_ALIVE_SECONDS = 620
+
 
 def bind(host: str, port: int) -> socket.socket:
     """Takes the port without listening, so that a clash shows before a model loads for minutes."""
@@ -22,10 +25,12 @@ def bind(host: str, port: int) -> socket.socket:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
-        raise InputError(
-            f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port."
-        ) from None
+        raise _cannot_listen(host, port, error) from None
     return listener
+
+
+def _cannot_listen(host: str, port: int, error: Exception) -> InputError:
+    return InputError(f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port.")
 
 
 def start_log() -> None:
@@ -41,15 +46,22 @@ def listen(service: Service, listener: socket.socket, shutdown_timeout: int) -> 
     start_log()
     # No access log, because a URL can hold a client's text.
     config = uvicorn.Config(
-        build_app(service), log_level="warning", access_log=False, timeout_graceful_shutdown=shutdown_timeout
+        build_app(service),
+        log_level="warning",
+        access_log=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=shutdown_timeout,
     )
+    host, port = listener.getsockname()[:2]
+    try:
+        listener.listen(config.backlog)
+    except OSError as error:  # two servers that load at the same time can both bind one port
+        raise _cannot_listen(host, port, error) from None
     server = uvicorn.Server(config)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
-    host, port = listener.getsockname()[:2]
     if not ip_address(host).is_loopback and not service.settings.api_keys:
         warn(f"Anyone who can reach {host} can use this server. Set --api-key.")
-    listener.listen(config.backlog)
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     logger.info(f"Serving {service.settings.names[0]} at {url}, by default with {service.catalog.default}")
     # The engine stays on the thread that loaded the model. On another, OpenMP would start a second team

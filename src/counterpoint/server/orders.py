@@ -2,21 +2,24 @@
 
 import inspect
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
 from transformers import PreTrainedTokenizerBase
 
 from counterpoint.backend import Backend
 from counterpoint.engine.grammar import format_as_lark
+from counterpoint.errors import PromptTooLongError
 from counterpoint.methods.base import Lookahead
 from counterpoint.options import DecodingOptions
 from counterpoint.prompts.inline import STOCK_DELIMITERS
+from counterpoint.prompts.templates import Template
 from counterpoint.request import Message, Request, TokenPrompt
 from counterpoint.server.catalog import Catalog, Wish
 from counterpoint.server.errors import ApiError, over_limit, refusal
-from counterpoint.server.schemas import Body, ChatBody, ChatMessage, Document, TextBody, Tool
+from counterpoint.server.schemas import AllowedTools, Body, ChatBody, ChatMessage, Document, TextBody, Tool
 from counterpoint.server.settings import Settings
 from counterpoint.server.tools import ToolFormat
 
@@ -24,6 +27,20 @@ from counterpoint.server.tools import ToolFormat
 RENDERING_ARGUMENTS = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters.keys() - {
     "continue_final_message"
 }
+# Unlike the standard library's parser, it refuses nesting that would overflow the stack later.
+_JSON: TypeAdapter[Any] = TypeAdapter(Any)
+
+
+@dataclass(frozen=True)
+class AfterDocuments(Template):
+    """A verbatim prompt behind a context, which the library can then cut or replace."""
+
+    with_context: str = "{context}"
+    without_context: str = ""
+    prompt: str = ""
+
+    def fill(self, values: Mapping[str, str]) -> str:
+        return f"{values['context']}\n\n{self.prompt}" if values["context"] else self.prompt
 
 
 @dataclass(frozen=True)
@@ -76,16 +93,20 @@ class Translator:
         # OpenAI's top_p of 0 keeps the best token, and other servers' top_k of -1 keeps all.
         given |= {"top_p": 1e-9} if body.top_p == 0 else {}
         given |= {"top_k": 0} if body.top_k == -1 else {}
+        if (wanted := body.response_format) and wanted.json_schema and wanted.type != "json_schema":
+            raise refusal("response_format.json_schema", "needs the type json_schema. Set it, or drop this.")
+        length = "max_tokens"
         if isinstance(body, ChatBody):
             if body.top_logprobs and not body.logprobs:
                 raise ApiError(400, "top_logprobs needs logprobs set to true.", param="top_logprobs")
             given["logprobs"] = (body.top_logprobs or 0) if body.logprobs else None
-            given |= {"max_tokens": body.max_completion_tokens} if body.max_completion_tokens else {}
+            if body.max_completion_tokens:
+                length, given["max_tokens"] = "max_completion_tokens", body.max_completion_tokens
         limits = self._limits
         options = {"max_tokens": limits.max_output_tokens, **self._settings.options, **given}
         width = wish.method.width if isinstance(wish.method, Lookahead) else 1
         for name, size, limit, flag in (
-            ("max_tokens", options["max_tokens"], limits.max_output_tokens, "--max-output-tokens"),
+            (length, options["max_tokens"], limits.max_output_tokens, "--max-output-tokens"),
             ("beams", options.get("beams", 1), limits.max_beams, "--max-beams"),
             ("candidates", width, limits.max_beams, "--max-beams"),
         ):
@@ -130,13 +151,19 @@ class Translator:
 
     def _offered_tools(self, body: ChatBody) -> tuple[list[Tool], bool, list[str]]:
         tools, choice = body.tools or [], body.tool_choice
-        must_call = choice not in ("none", "auto")
         names = [tool.function.name for tool in tools]
+        if isinstance(choice, AllowedTools):
+            allowed = {tool.function.name for tool in choice.allowed_tools.tools}
+            if not allowed <= set(names):
+                raise ApiError(400, "tool_choice allows a tool that is not among tools.", param="tool_choice")
+            tools = [tool for tool in tools if tool.function.name in allowed]
+            choice = choice.allowed_tools.mode
+        must_call = choice not in ("none", "auto")
         if must_call and not self._tools.can_call:
             raise refusal(
                 "tool_choice", "requires a call, and this model cannot call tools. Use another model."
             )
-        if must_call and not (choice.function.name in names if isinstance(choice, Tool) else names):
+        if must_call and not (choice.function.name in names if isinstance(choice, Tool) else tools):
             raise ApiError(400, "tool_choice requires a tool that is not among tools.", param="tool_choice")
         if choice == "none" or not tools:
             return [], False, []
@@ -169,13 +196,13 @@ class Translator:
         if documents and body.contrast_prompt is not None:
             raise refusal("contrast_prompt", "and documents each give the contrast. Send one of them.")
         options.pop("chat_template_kwargs", None)
-        context = "".join(f"{self._library.builder.encoder.shield(own)}\n\n" for own in documents)
         items = []
         for prompt in map(self._prompt, prompts_of(body)):
             if documents and isinstance(prompt, TokenPrompt):
                 raise refusal("documents", "need a prompt given as text.")
             if documents:
-                request, source = Request(prompt=context + prompt, contrast_prompt=prompt), "documents"
+                request = Request(context=documents, template=AfterDocuments(prompt=prompt), chat=False)
+                source = "documents"
             else:
                 request = Request(prompt=prompt, contrast_prompt=body.contrast_prompt)
                 source = "" if body.contrast_prompt is None else "contrast_prompt"
@@ -187,6 +214,10 @@ class Translator:
         if isinstance(given, str):
             return given
         main = self._library.main
+        if main.window and len(given) > main.window:
+            raise PromptTooLongError(
+                f"The prompt has {len(given)} tokens, and the window holds {main.window}. Shorten it."
+            )
         if max(given) >= main.vocabulary_size:
             message = f"prompt holds {max(given)}, but token ids end at {main.vocabulary_size - 1}."
             raise ApiError(400, message, param="prompt")
@@ -226,8 +257,8 @@ def _document(document: str | Document, index: int) -> str:
 
 def _message(message: ChatMessage, index: int) -> Message:
     place = f"messages.{index}"
-    for name in ("audio", "function_call"):
-        if getattr(message, name) is not None:
+    for name in ("audio", "images", "function_call"):
+        if getattr(message, name):
             raise refusal(f"{place}.{name}", "is not supported. Send text, and calls as tool_calls.")
     content = message.refusal if message.content is None else message.content
     if isinstance(content, list):
@@ -240,13 +271,15 @@ def _message(message: ChatMessage, index: int) -> Message:
         content = "\n".join(map(str, texts))
     if content is None and message.role != "assistant":
         raise ApiError(400, f"{place} needs content.", param=f"{place}.content")
-    turn = message.model_dump(exclude_none=True, exclude={"refusal"})
+    # Llama's templates, among others, take a message with an empty list of calls for a call.
+    turn = {name: own for name, own in message.model_dump(exclude_none=True).items() if own != []}
+    turn.pop("refusal", None)
     for call in turn.get("tool_calls", []):
         # OpenAI's arguments are JSON text, and chat templates expect the object.
         if isinstance(arguments := call["function"]["arguments"], str):
             try:
-                call["function"]["arguments"] = json.loads(arguments or "{}")
-            except (ValueError, RecursionError):
+                call["function"]["arguments"] = _JSON.validate_json(arguments or "{}")
+            except ValidationError:
                 raise ApiError(
                     400, f"{place} has a call whose arguments are not JSON.", param=place
                 ) from None

@@ -1,18 +1,56 @@
 """The bodies that clients send. A null is the same as an absent field."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    WrapValidator,
+    model_validator,
+)
 
 from counterpoint.options import BAN, TokenId
+from counterpoint.server.errors import ApiError, invalid_body
 
 MAX_TOP_TOKENS = 20
 MAX_SPEC_CHARACTERS = 8192
+MAX_OBJECTS = 100_000
 
+T = TypeVar("T")
+# Validation stops at the first fault everywhere, as a report of each takes a thousand times the body's size.
+List = Annotated[list[T], Field(fail_fast=True)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopTokens = Annotated[int, Field(ge=0, le=MAX_TOP_TOKENS)]
 Count = Annotated[int, Field(ge=1)]
+
+
+def _entry_by_entry(given: Any, validate: Callable[[Any], dict[Any, Any]]) -> dict[Any, Any]:
+    parts = ({key: own} for key, own in given.items()) if isinstance(given, dict) else [given]
+    return {key: own for part in parts for key, own in validate(part).items()}
+
+
+Biases = Annotated[dict[TokenId, Annotated[float, Field(ge=BAN, le=-BAN)]], WrapValidator(_entry_by_entry)]
+
+
+@dataclass
+class _Allowance:
+    """A body has room for millions of tiny objects, each of which would become a large one."""
+
+    limit: int
+    used: int = 0
+
+    def take(self) -> None:
+        self.used += 1
+        if self.used > self.limit:
+            message = f"The body has over {self.limit} messages, parts, calls and documents. Send fewer."
+            raise ApiError(400, message, code="limit_exceeded")
 
 
 class Closed(BaseModel):
@@ -20,10 +58,14 @@ class Closed(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return (
-            {name: own for name, own in data.items() if own is not None} if isinstance(data, dict) else data
-        )
+    def _drop_nulls(cls, data: Any, info: ValidationInfo) -> Any:
+        if not isinstance(data, dict):
+            return data
+        if info.context:
+            info.context.take()
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        unknown = (name for name, own in data.items() if own is not None and name not in known)
+        return {name: data[name] for name in (*known, *islice(unknown, 1)) if data.get(name) is not None}
 
 
 class Open(Closed):
@@ -51,13 +93,14 @@ class ToolCall(Open):
 
 class ChatMessage(Open):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
+    content: str | List[Part] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: List[ToolCall] | None = None
     tool_call_id: str | None = None
     audio: Any = None
+    images: Any = None
     function_call: Any = None
 
 
@@ -73,13 +116,23 @@ class Tool(Open):
     function: Function
 
 
+class Subset(Closed):
+    mode: Literal["auto", "required"]
+    tools: List[Tool]
+
+
+class AllowedTools(Closed):
+    type: Literal["allowed_tools"]
+    allowed_tools: Subset
+
+
 class Document(Open):
     title: str | None = None
     text: str | None = None
     data: dict[str, Any] | str | None = None
 
 
-class JsonSchema(Open):
+class JsonSchema(Closed):
     name: str | None = None
     description: str | None = None
     schema_: dict[str, Any] = Field(default_factory=dict, alias="schema")
@@ -107,13 +160,13 @@ class Body(Closed):
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: dict[TokenId, Annotated[float, Field(ge=BAN, le=-BAN)]] | None = None
+    logit_bias: Biases | None = None
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=64)] | None = None
+    stop: Stop | Annotated[List[Stop], Field(max_length=64)] | None = None
     response_format: ResponseFormat | None = None
 
     method: Annotated[str, Field(max_length=MAX_SPEC_CHARACTERS)] | None = None
-    documents: list[str | Document] | None = None
+    documents: List[str | Document] | None = None
     contrast_prompt: str | None = None
     trace: bool | None = None
     trace_top: TopTokens | None = None
@@ -123,7 +176,7 @@ class Body(Closed):
     top_k: Annotated[int, Field(ge=-1)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
-    stop_token_ids: Annotated[list[TokenId], Field(max_length=1024)] | None = None
+    stop_token_ids: Annotated[List[TokenId], Field(max_length=1024)] | None = None
     beams: Count | None = None
     length_penalty: float | None = None
     first_line: bool | None = None
@@ -141,27 +194,34 @@ class Body(Closed):
     prompt_cache_options: Any = None
     prompt_cache_retention: Any = None
 
+    @classmethod
+    def read(cls, raw: bytes, max_documents: int) -> Self:
+        try:
+            return cls.model_validate_json(raw, context=_Allowance(MAX_OBJECTS + max_documents))
+        except ValidationError as error:
+            raise invalid_body(error) from None
+
 
 class ChatBody(Body):
-    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=10_000)]
+    messages: Annotated[List[ChatMessage], Field(min_length=1, max_length=10_000)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopTokens | None = None
-    tools: Annotated[list[Tool], Field(max_length=1024)] | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tools: Annotated[List[Tool], Field(max_length=1024)] | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    modalities: list[Literal["text"]] | None = None
+    modalities: List[Literal["text"]] | None = None
     verbosity: Literal["medium"] | None = None
 
 
 class TextBody(Body):
     prompt: (
         str
-        | Annotated[list[str], Field(min_length=1)]
-        | Annotated[list[TokenId], Field(min_length=1)]
-        | Annotated[list[Annotated[list[TokenId], Field(min_length=1)]], Field(min_length=1)]
+        | Annotated[List[str], Field(min_length=1)]
+        | Annotated[List[TokenId], Field(min_length=1)]
+        | Annotated[List[Annotated[List[TokenId], Field(min_length=1)]], Field(min_length=1)]
     )
     logprobs: TopTokens | None = None
     echo: bool = False

@@ -3,10 +3,14 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 from counterpoint.backend import Backend
 from counterpoint.engine.writing import Writing
+from counterpoint.options import DecodingOptions
+from counterpoint.request import Request
 from counterpoint.server.answers import Answer, Delta, ParsedAnswer
 from counterpoint.server.catalog import Catalog
 from counterpoint.server.errors import ApiError, logger, over_limit
@@ -30,6 +34,8 @@ class Service:
         self._translator = Translator(backend, settings, self.catalog, self.tools)
         self._capacity = backend.engine.max_batch + settings.limits.max_queue
         self._unfinished = 0
+        # Its own threads, so that refusals and finished answers do not wait behind long prompts.
+        self._planners = ThreadPoolExecutor(thread_name_prefix="planner")
 
     async def start(self, body: ChatBody | TextBody) -> tuple[Reply, Ticket]:
         arrived, count = time.monotonic(), count_choices(body)
@@ -44,7 +50,7 @@ class Service:
         self._unfinished += count
         try:
             # Tokenising a long prompt or compiling a schema would stall the event loop, or the engine.
-            reply, jobs = await asyncio.to_thread(self._plan, body)
+            reply, jobs = await asyncio.get_running_loop().run_in_executor(self._planners, self._plan, body)
         except BaseException:
             self._unfinished -= count
             raise
@@ -59,7 +65,7 @@ class Service:
         jobs: list[Writing] = []
         answers: list[Answer] = []
         for item in order.items:
-            for job in self.backend.planner.samples(item.request, body.n, streamed=True, fill=open_ended):
+            for job in self._jobs(item.request, body.n, open_ended):
                 jobs.append(job)
                 if isinstance(body, ChatBody) and (order.tools or self.tools.parses_reasoning):
                     parser = self.tools.parser(job.prompt, order.tools)
@@ -70,6 +76,17 @@ class Service:
             self._token_bytes(0)  # builds the table here, away from the event loop
         kind = ChatReply if chat else TextReply
         return kind(body, self.settings.names[0], answers, order.notes, self._token_bytes), jobs
+
+    def _jobs(self, request: Request, count: int, open_ended: bool) -> list[Writing]:
+        samples = partial(self.backend.planner.samples, count=count, streamed=True, fill=open_ended)
+        if request.truncate and open_ended and "max_tokens" not in self.settings.options:
+            # Room for an answer of any length would cost half the window, even for a context that fits.
+            room = max(DecodingOptions().max_tokens, request.min_tokens or 0)
+            cut = samples(replace(request, max_tokens=min(room, self.settings.limits.max_output_tokens)))
+            if cut[0].brief.usage.truncated_tokens:
+                return cut
+            request = replace(request, truncate=False)
+        return samples(request)
 
     def _token_bytes(self, token: int) -> bytes | None:
         return self.backend.planner.grammars.token_bytes(token)
