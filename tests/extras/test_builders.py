@@ -2,6 +2,8 @@ import pytest
 from files import read_lines, write_lines
 
 from counterpoint import LLM, Completion, Usage
+from counterpoint.evaluation.config import DataSettings
+from counterpoint.evaluation.tasks import load_task
 
 ROWS = [
     {
@@ -87,3 +89,24 @@ def test_retrieve_ranks_passages_by_bm25(build, tmp_path):
         (tmp_path / "docs" / f"{name}.md").write_text(text)
     lines, _ = build("retrieve", "--corpus", tmp_path / "docs", "--passages", 2, rows=rows[:1])
     assert lines[0]["context"] == [f"x\n{texts[0]}", f"y\n{texts[1]}"]
+
+
+def test_other_columns_never_replace_the_chosen_ones(build, tmp_path):
+    corpus = write_lines(tmp_path / "corpus.jsonl", [{"text": "Katzen schnurren"}])
+    row = {"id": "same", "question": "Cats?", "input": "x", "de": {"frage": "Katzen?", "level": 2}}
+    flags = "--corpus", corpus, "--column", "question=de.frage", "--column", "id="
+    lines, _ = build("retrieve", *flags, rows=[row, row])
+    assert [(line["id"], line["question"]) for line in lines] == [(1, "Katzen?"), (2, "Katzen?")]
+    assert (lines[0]["other_question"], lines[0]["other_input"], lines[0]["de"]) == ("Cats?", "x", row["de"])
+
+
+def test_multiple_choice_stays_multiple_choice(build, tmp_path):
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs" / "CATS.TXT").write_text("cats purr")
+    row = {"question": "Cats?", "choices": ["bark", "purr"], "answer": 1}
+    build("retrieve", "--corpus", tmp_path / "docs", rows=[row])
+    task = load_task(DataSettings(path=str(tmp_path / "out.jsonl")))
+    assert (task.dataset.task, task.dataset.rows[0].answer) == ("choice", 1)
+    row |= {"context": "Of 1 cat."}
+    lines, err = build("swap", rows=[*ROWS, row])
+    assert (len(lines), "is not among their choices. The first is in.jsonl, line 7" in err) == (4, True)

@@ -13,6 +13,9 @@ from files import questions, read_lines, write_lines
 
 from counterpoint import LLM, Request
 from counterpoint.evaluation import systems
+from counterpoint.evaluation.config import DataSettings, read_evaluation
+from counterpoint.evaluation.measures.tools import _languages
+from counterpoint.evaluation.tasks import load_task
 
 CHOICES = [
     {
@@ -344,6 +347,8 @@ def test_an_answer_that_could_be_an_index_or_a_text_is_refused(evaluate, data):
         ("systems: [cad]\nlimit: few", "limit cannot be 'few'"),
         ("systems:\n\t- cad", "not valid YAML"),
         ("sytems: [cad]", "unknown key 'sytems'"),
+        ("systems: [cad]\nmax_batch: many", "max_batch cannot be 'many'"),
+        ("systems: [cad]\nseed: 2026-13-45", "not valid YAML"),
     ],
 )
 def test_mistakes_in_yaml(evaluate, tmp_path, text, cause):
@@ -358,3 +363,59 @@ def test_one_stem_twice_and_one_folder_twice_are_refused(evaluate, out, tmp_path
         assert "Another run is writing" in evaluate(status=2).err
     (tmp_path / "report.html").write_text("mine")
     assert "no evaluation wrote" in evaluate("--output", tmp_path, status=2).err
+
+
+def test_yaml_values_mean_what_was_typed(tmp_path):
+    (path := tmp_path / "a.yaml").write_text(
+        'model: m\ntrust_remote_code: "false"\nmax_model_len: "512"\nrevision: 0123456\nbaseline: 1.10\n'
+        "data: [{path: a.csv, name: 2026-01-02, columns: {seed: , id: no}}]\n"
+        "systems: [{name: 1.10, stop: [007, no]}, {name: no, chat: no}]\n"
+    )
+    found = read_evaluation({}, path)
+    assert [system.name for system in found.systems] == ["1.10", "no"]
+    first, second = found.systems
+    assert first.loading == {"trust_remote_code": False, "max_model_len": 512, "revision": "0123456"}
+    assert (list(first.options["stop"]), second.chat) == (["007", "no"], False)
+    assert (found.comparison.baseline, found.data[0].name) == ("1.10", "2026-01-02")
+    assert found.data[0].columns == {"seed": "", "id": "no"}
+
+
+def test_a_limit_that_leaves_only_bad_rows_says_why(evaluate, data):
+    write_lines(data, ["{", *questions(2)])
+    assert "line 1: not JSON" in evaluate("--limit", 1, status=2).err
+
+
+def test_columns_of_options_are_ignored(evaluate, data, out):
+    write_lines(data, [row | {"tools": "hammer", "method": ["mail"]} for row in questions(2)])
+    evaluate("--max-tokens", 1, "--group-by", "tools")
+    assert [group["value"] for group in by_system(out)["cad"]["groups"]] == ["hammer"]
+
+
+def test_choices_that_differ_only_in_case(evaluate, data, out):
+    write_lines(data, [{"question": "Q", "choices": ["Polish", "polish"], "answer": "polish"}])
+    evaluate(methods=["plain"])
+    assert read_lines(out / "rows.jsonl")[0]["gold"] == ["polish"]
+
+
+def test_letters_under_answers_get_a_warning(evaluate, data):
+    write_lines(data, [{"question": "Q", "choices": ["red", "blue"], "answers": "B"}])
+    assert "--task choice" in evaluate("--max-tokens", 1, methods=["plain"]).err
+
+
+def test_a_malformed_conversation_fails_alone(evaluate, chat_folder, data, out):
+    good = {"messages": [{"role": "user", "content": "Hi"}]}
+    write_lines(data, [good, {"messages": [{"from": "human", "value": "Hi"}]}])
+    evaluate("--model", chat_folder, "--max-tokens", 2, "--measure", "language", methods=["plain"], status=1)
+    assert by_system(out)["plain"]["failed"] == 1
+    assert len(_languages(load_task(DataSettings(path=str(data))).dataset)) == 1
+
+
+@pytest.mark.parametrize("flags", [(), ("--beams", 2)])
+def test_every_kind_of_method_can_be_reported(evaluate, kit, flags):
+    methods = ["coiecd", "dola", "cd:amateur={amateur}", "lgcd:adapter={adapter},threshold=0.02"]
+    evaluate(
+        "--max-tokens",
+        3,
+        *flags,
+        methods=[*map(kit.spec, methods), *([] if flags else ["contrastive-search"])],
+    )

@@ -5,11 +5,12 @@ import datetime
 import io
 import json
 import unicodedata
+import zipfile
 
 import pandas as pd
 import pytest
 from files import write_lines
-from openpyxl import Workbook
+from openpyxl import Workbook, load_workbook
 
 from counterpoint import InputError
 from counterpoint.datasets.source import Reading, Source
@@ -211,3 +212,62 @@ def test_an_endless_line_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("counterpoint.datasets.records.MAX_LINE_CHARACTERS", 100)
     with pytest.raises(InputError, match="line 2 is over the limit of 100"):
         read(write_lines(tmp_path / "a.jsonl", [{"question": "a"}, {"question": "a" * 200}]))
+
+
+@pytest.mark.parametrize("header", [["question", "team"], ["question"]])
+def test_a_title_that_is_a_columns_name_is_no_header(tmp_path, header):
+    rows = [["Questions"], [], header, ["Who?", "finance"][: len(header)]]
+    for path in (saved(tmp_path, "a.csv", as_csv(rows)), workbook(tmp_path / "a.xlsx", data=rows)):
+        assert read(path) == [(1, "Who?", (), ())]
+
+
+def test_a_row_of_columns_names_is_no_header(tmp_path):
+    rows = [["question", "A", "B", "C"], ["Who?", "x", "y", "z"], ["Which field?", "text", "label", "seed"]]
+    for path in (saved(tmp_path, "a.csv", as_csv(rows)), workbook(tmp_path / "a.xlsx", data=rows)):
+        assert [row[1] for row in read(path)] == ["Who?", "Which field?"]
+
+
+def test_a_merged_cell_belongs_to_each_of_its_rows(tmp_path):
+    rows = [["question", "context"], ["A", "one"], ["B"], ["C", "two"], [], ["D"]]
+    book = load_workbook(path := workbook(tmp_path / "a.xlsx", data=rows))
+    for cells in ("B2:B3", "A4:A5", "B4:B5"):
+        book.active.merge_cells(cells)
+    book.save(path)
+    assert [row[1:3] for row in read(path)] == [("A", ("one",)), ("B", ("one",)), ("C", ("two",)), ("D", ())]
+
+
+def test_a_damaged_sheet_says_so(tmp_path):
+    whole = workbook(tmp_path / "a.xlsx", data=[HEADER, *TABLE])
+    with zipfile.ZipFile(whole) as old, zipfile.ZipFile(tmp_path / "b.xlsx", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name)[: -200 if name.endswith("sheet1.xml") else None])
+    with pytest.raises(InputError, match="not an xlsx workbook"):
+        read(tmp_path / "b.xlsx")
+
+
+def test_choices_keep_their_places(tmp_path):
+    def choices(path):
+        return next(iter(Source(path))).choices
+
+    assert choices(saved(tmp_path, "a.csv", "question,A,B,C,D\nQ,x,,z,\n")) == ("x", "", "z")
+    listed = {"question": "Q", "choices": ["x", None, "z"]}
+    assert choices(write_lines(tmp_path / "a.jsonl", [listed])) == ("x", "", "z")
+    many = {"question": "Q"} | {f"option_{number}": f"o{number}" for number in range(1, 12)}
+    assert choices(write_lines(tmp_path / "a.jsonl", [many])) == tuple(f"o{n}" for n in range(1, 12))
+
+
+def test_prompts_are_verbatim(tmp_path):
+    (row,) = Source(write_lines(tmp_path / "a.jsonl", [{"prompt": "a\r\nb", "contrast_prompt": "\n"}]))
+    assert (row.prompt, row.contrast_prompt) == ("a\r\nb", "\n")
+
+
+def test_labels_are_text_that_a_person_would_write(tmp_path):
+    rows = [["question", "day", "team"], ["Q", datetime.date(2026, 1, 2), "cafe\u0301"]]
+    (row,) = Source(workbook(tmp_path / "a.xlsx", data=rows))
+    assert (row.label("day"), row.label("team")) == ("2026-01-02", "caf\xe9")
+    (row,) = Source(saved(tmp_path, "a.csv", "question,team\nQ\n"))
+    assert row.label("team") == ""
+    frame = pd.DataFrame({"question": ["Q"], "days": [[datetime.date(2026, 1, 2)]], "tags": [["한"]]})
+    frame.to_parquet(tmp_path / "a.parquet")
+    (row,) = Source(tmp_path / "a.parquet")
+    assert (row.label("days"), row.label("tags")) == ('["2026-01-02"]', '["한"]')

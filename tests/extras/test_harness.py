@@ -150,3 +150,37 @@ def test_merges_are_systems(cli, kit, tmp_path):
 
     assert "just returned" in compare({"method": "slerp", "parameters": {"t": 0}}).err
     assert "could not merge by blend" in compare({"method": "blend"}).err
+
+
+def test_the_yaml_files_settings_reach_the_tasks(cli, kit, tasks, tmp_path):
+    flags = "harness", tasks / "choice.yaml", "--config", tmp_path / "a.yaml", "--output", tmp_path / "out"
+    config = {
+        "model": kit.folder,
+        "systems": ["cad"],
+        "limit": 2,
+        "shots": 1,
+        "context_between": "<c>...</c>",
+    }
+    (tmp_path / "a.yaml").write_text(yaml.safe_dump(config))
+    assert cli(*flags).status == 0
+    assert [line["prompt"].count("<c>") for line in saved_predictions(tmp_path / "out", "cad")] == [2, 2]
+    (tmp_path / "a.yaml").write_text(yaml.safe_dump(config | {"systems": [{"no_context": True}]}))
+    assert "harness cannot apply no_context" in cli(*flags).err
+
+
+def test_two_tasks_with_one_stem_are_refused(cli, kit, tasks, tmp_path):
+    (twin := tmp_path / "choice.yaml").write_text((tasks / "write.yaml").read_text())
+    flags = "--model", kit.folder, "--method", "plain", "--output", tmp_path / "out"
+    assert "would both be named choice" in cli("harness", tasks / "choice.yaml", twin, *flags).err
+
+
+def test_edited_examples_are_not_answered_from_disk(cli, kit, tasks, tmp_path):
+    task = yaml.safe_load((tasks / "write.yaml").read_text()) | {"fewshot_split": "train", "num_fewshot": 1}
+    task["dataset_kwargs"]["data_files"]["train"] = str(tmp_path / "train.jsonl")
+    (tmp_path / "write.yaml").write_text(yaml.safe_dump(task))
+    flags = "--model", kit.folder, "--method", "plain", "--output", tmp_path / "out", "--limit", 1
+    for question in ("Old?", "Newer?"):
+        row = questions(1)[0] | {"question": question, "choices": ["a"], "label": 0}
+        write_lines(tmp_path / "train.jsonl", [row])
+        assert cli("harness", tmp_path / "write.yaml", *flags).status == 0
+        assert saved_predictions(tmp_path / "out", "plain")[0]["prompt"].startswith(question)

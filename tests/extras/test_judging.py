@@ -138,3 +138,41 @@ def test_filled_sheets_are_read_back_by_majority(cli, evaluate, out, tmp_path):
     assert "no clear difference" in result.out
     sheets[0].write_text(f"item,better\n{rows[0]['item']},left\n")
     assert "line 2: better is 'left'" in cli("ratings", out, *sheets).err
+
+
+def test_two_wins_are_no_clear_preference(evaluate, out):
+    def respond(_, material):
+        return "A" if material["answer_a"] in ANSWERS["cad"] else "B"
+
+    with mock_endpoint(respond) as (url, _):
+        evaluate("judge", *judged(url), "--limit", 2)
+    plain, cad = by_system(out).values()
+    lead = cad["differences"]["judge_preference"]
+    assert (lead["value"], lead["verdict"]) == (0.5, "no clear difference")
+    assert lead["low"] == pytest.approx((0.5 - 1.959964 * (0.75 / 4) ** 0.5) / 2)
+    assert plain["intervals"]["judge_preference"] == {"value": 0.5, "low": 0.5, "high": 0.5, "rows": 2}
+
+
+def test_a_pair_is_one_item_on_whichever_side_it_was_shown(cli, evaluate, out, tmp_path):
+    evaluate("language")
+    sheets = [tmp_path / f"{seed}.csv" for seed in range(3)]
+    for seed, path in enumerate(sheets):
+        cli("sheet", out, "--output", path, "--seed", seed)
+        rows = list(csv.DictReader(path.open(encoding="utf-8-sig")))
+        ours = [text.strip() for text in ANSWERS["cad"]]
+        marks = [(row["item"], "AB"[(row["answer_a"] in ours) == ("Ann" in row.values())]) for row in rows]
+        path.write_text("item,better\n" + "".join(f"{item},{mark}\n" for item, mark in marks))
+    assert cli("ratings", out, *sheets).status == 0
+    record = json.loads((out / "ratings.json").read_text())
+    assert (record["results"][0]["items"], record["results"][0]["win"]["value"]) == (5, 0.8)
+    assert (record["agreement"]["value"], record["agreement"]["low"]) == (1, pytest.approx(0.5655, abs=1e-4))
+    assert (record["kappa"]["value"], record["kappa"]["low"] < 0.5) == (1, True)
+    sheets[0].write_text(f"item,better,Better\n{marks[0][0]},A,B\n")
+    assert "two columns named better" in cli("ratings", out, *sheets).err
+
+
+def test_a_sheet_holds_characters_that_xml_cannot(cli, evaluate, out, tmp_path, monkeypatch):
+    script_answers(monkeypatch, {"plain": ["a\uffff"] * 5, "cad": ["a\ufffe"] * 5})
+    evaluate("language")
+    assert cli("sheet", out, "--output", tmp_path / "a.xlsx").status == 0
+    assert load_workbook(tmp_path / "a.xlsx").active["D2"].value == "a\ufffd"

@@ -172,3 +172,17 @@ def test_the_entailment_label_is_read_and_never_guessed():
     assert support_label("m", {"CONTRADICTION": 0, "ENTAILMENT": 2, "not_entailment": 1}) == 2
     with pytest.raises(InputError, match="no label for entailment"):
         support_label("sentiment", {"LABEL_0": 0, "LABEL_1": 1})
+
+
+def test_rows_that_happen_to_agree_leave_room_for_doubt():
+    unseen = 1.959964**2 / (3 + 1.959964**2)
+    ours, theirs = Mean(dict.fromkeys(range(3), 0.75)), Mean(dict.fromkeys(range(3), 0.25))
+    found = ours.estimate(FRACTION, range(3))
+    assert (found.low, found.high) == pytest.approx((0.75 - 0.75 * unseen, 0.75 + 0.25 * unseen))
+    assert ours.difference(FRACTION, theirs, range(3)).sign == 0
+
+
+@pytest.mark.parametrize("answer", ["**23**", '"23"', "23,", "23!", "23。", "(23)."])
+def test_punctuation_around_a_number_is_dropped(answer):
+    assert (equals(answer, "23"), equals(answer.replace("23", "-23"), "23")) == (1, 0)
+    assert equals(answer.replace("23", ".23"), "23") == 0

@@ -21,7 +21,7 @@ def read_corpus(name: str, reading: Reading, words: int) -> list[str]:
     """Passages of at most `words` words, from rows with a `text` or `context`, or from text files."""
     path = Path(name).expanduser()
     files = sorted(
-        own for own in (path.rglob("*") if path.is_dir() else [path]) if own.suffix in TEXT_SUFFIXES
+        own for own in (path.rglob("*") if path.is_dir() else [path]) if own.suffix.lower() in TEXT_SUFFIXES
     )
     documents = []
     for file in (file for file in files if file.is_file()):

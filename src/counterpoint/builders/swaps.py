@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 ANSWER_TOKENS = 32
 NOT_IN_CONTEXT = "their answer does not stand in their context"
+NOT_A_CHOICE = "a new answer is not among their choices"
 _MONTHS = "january|february|march|april|may|june|july|august|september|october|november|december"
 _NUMBERS = "one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|twenty|thirty|hundred|thousand"
 _BY_FORM = {
@@ -62,7 +63,11 @@ def _mentions(answers: Sequence[str]) -> regex.Pattern[str]:
 
 def _stated(row: Row) -> str | None:
     found = _mentions(row.answers).search("\n\n".join(row.context))
-    return " ".join(found[0].split()) if found else None
+    return " ".join(found[0].split()) if found and not row.choices else None
+
+
+def _unswappable(row: Row) -> Built:
+    return Built(row, left_out=NOT_A_CHOICE if row.choices else NOT_IN_CONTEXT)
 
 
 def _with_answer(row: Row, answer: str) -> dict[str, object]:
@@ -101,7 +106,7 @@ def swap(rows: Sequence[Row], seed: int = 0, kind_column: str | None = None) -> 
             if own not in text and not any(gold and (gold in own or own in gold) for gold in golds)
         )
         if not kind:
-            yield Built(row, left_out=NOT_IN_CONTEXT)
+            yield _unswappable(row)
         elif answer := next(fresh, None):
             yield Built(row, _with_answer(row, answer) | {"kind": kind.removesuffix(" (asked)")})
         else:
@@ -111,7 +116,7 @@ def swap(rows: Sequence[Row], seed: int = 0, kind_column: str | None = None) -> 
 def agree(rows: Sequence[Row], llm: "LLM") -> Iterator[Built]:
     """The model answers with no context, and the context is made to say the same."""
     usable = [row for row in rows if _stated(row)]
-    yield from (Built(row, left_out=NOT_IN_CONTEXT) for row in rows if not _stated(row))
+    yield from (_unswappable(row) for row in rows if not _stated(row))
     chat = bool(llm.tokenizer.chat_template)
     requests = (
         Request(

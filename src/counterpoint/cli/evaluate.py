@@ -158,7 +158,7 @@ def harness(
     shots: Annotated[
         int | None, task_flag("How many examples to show. By default the task's.", min=0)
     ] = None,
-    chat: Annotated[bool, task_flag("Use the chat template.", "--chat")] = False,
+    chat: Annotated[bool | None, task_flag("Use the chat template.", "--chat")] = None,
     context_between: flags.ContextBetween = None,
     *,
     systems: Systems,
@@ -166,11 +166,12 @@ def harness(
 ) -> None:
     """Compare methods or models on lm-evaluation-harness's tasks, in the same report."""
     with needing_extra("eval", "harness"):
-        from counterpoint.evaluation.config import read_evaluation
-        from counterpoint.evaluation.harness import Harness, run_harness
+        from counterpoint.evaluation.config import read_evaluation, read_shared_data_settings
+        from counterpoint.evaluation.harness import plan_harness, run_harness
 
     evaluation = read_evaluation(systems.given() | loading.given(), config)
-    plan = Harness(tasks, include_path, limit, shots, chat, context_between or [])
+    given = {"limit": limit, "shots": shots, "chat": chat, "context_between": context_between or None}
+    plan = plan_harness(tasks, include_path, read_shared_data_settings(given, config), evaluation.systems)
     _show(run_harness(plan, evaluation, output.expanduser()), output, style)
 
 

@@ -36,7 +36,7 @@ _NAMES = {
     "max_tokens": "/ max_completion_tokens max_new_tokens",
 }
 PROMPT_FIELDS = ("question", "context", "messages", "prompt", "text")
-_ONE_CHOICE = re.compile(r"(?:choice|option)?([a-j])|(?:choice|option)(\d)")
+_ONE_CHOICE = re.compile(r"(?:choice|option)?([a-j])|(?:choice|option)(\d\d?)")
 
 
 def plain_name(name: object) -> str:
@@ -121,7 +121,7 @@ def _spread_choices(record: Mapping[str, Any]) -> list[Any] | None:
     found = {match[1] or match[2]: value for match, value in matches if match}
     if not (found.keys() >= {"a", "b"} or found.keys() >= {"1", "2"}):
         return None
-    choices = [found[key] for key in sorted(found)]
+    choices = [found[key] for key in sorted(found, key=lambda key: key.zfill(2))]
     while choices and choices[-1] in (None, ""):
         choices.pop()
     return choices

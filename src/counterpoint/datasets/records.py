@@ -17,6 +17,8 @@ class Unreadable:
     """Stands for a record or a cell that cannot be taken as it is."""
 
     reason: str
+    label: str = ""
+    """Good enough to group rows by, though not to ask or to score."""
 
 
 @dataclass(frozen=True)

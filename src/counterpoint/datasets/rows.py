@@ -74,13 +74,12 @@ class Row:
 
     def label(self, column: str) -> str | None:
         """Any column's value as text, or `None` if the row has no such column."""
-        found = look_up(self.cells, column)
-        return (
-            _text(found[0]).strip()
-            if found and _is_scalar(found[0])
-            else json.dumps(found[0])
-            if found
-            else None
+        if not (found := look_up(self.cells, column)):
+            return None
+        if isinstance(value := found[0], Unreadable):
+            return value.label
+        return _tidy(
+            _text(value) if _is_scalar(value) else json.dumps(value, ensure_ascii=False, default=str)
         )
 
 
@@ -99,7 +98,7 @@ def read_fields(
         return _tidy(_cell(name, values.get(name))) or None
 
     def verbatim(name: str) -> str | None:
-        text = _cell(name, values.get(name))
+        text = value if isinstance(value := values.get(name), str) else _cell(name, value)
         return text if text.strip() else None
 
     def items(name: str, separator: str = separator) -> tuple[str, ...]:
@@ -114,8 +113,8 @@ def read_fields(
     fields["answers"] = tuple(filter(None, items("answers") or items("answer")))
     if not items("answers") and len(fields["answers"]) == 1:
         fields["answer"] = values["answer"] if type(values["answer"]) is int else fields["answers"][0]
-    if fields["prompt"] and values.get("contrast_prompt") == "":
-        fields["contrast_prompt"] = ""
+    if fields["prompt"] and isinstance(values.get("contrast_prompt"), str):
+        fields["contrast_prompt"] = values["contrast_prompt"]
 
     if (messages := _structure("messages", values.get("messages"))) is not None:
         if not (messages and is_list_of(messages, Mapping)):
@@ -169,10 +168,12 @@ def _items(name: str, value: Any, separator: str) -> list[str]:
             return (value.split(separator) if separator else [_text(value)]) if value.strip() else []
         value = listed
     if isinstance(value, list):
+        # An empty choice keeps its place, or the answer would point at its neighbour.
+        empty = [""] if name == "choices" else []
         return [
             text
             for item in value
-            for text in ([_text(item)] if isinstance(item, str) else _items(name, item, ""))
+            for text in ([_text(item)] if isinstance(item, str) else _items(name, item, "") or empty)
         ]
     if isinstance(value, dict) and (key := next((key for key in _TEXT_KEYS if key in value), None)):
         texts = _items(name, value[key] if isinstance(value[key], list) else [value[key]], "")

@@ -39,10 +39,9 @@ class Mean:
         if not (rows := [row for row in rows if row in self.values]):
             return None
         values = _pick(self.values, rows)
-        if metric.fraction and intervals.is_binary(values) and not self.weights:
-            return intervals.proportion(values)
-        found = intervals.mean(values, _pick(self.weights, rows) if self.weights else None)
-        return found.within(0, 1) if metric.fraction and values.min() >= 0 else found
+        if metric.fraction and values.min() >= 0 and not self.weights:
+            return intervals.share(values)
+        return intervals.mean(values, _pick(self.weights, rows) if self.weights else None)
 
     def difference(self, metric: Metric, other: "Column", rows: Sequence[int]) -> Estimate | None:
         assert isinstance(other, Mean)
@@ -51,8 +50,33 @@ class Mean:
         ours, theirs = _pick(self.values, rows), _pick(other.values, rows)
         if metric.fraction and intervals.is_binary(np.append(ours, theirs)) and not self.weights:
             return intervals.paired_proportions(ours - theirs).within(-1, 1)
-        found = intervals.mean(ours - theirs, _pick(self.weights, rows) if self.weights else None)
-        return found.within(-1, 1) if metric.fraction else found
+        if metric.fraction and not self.weights:
+            return intervals.bounded_mean(ours - theirs, -1, 1)
+        return intervals.mean(ours - theirs, _pick(self.weights, rows) if self.weights else None)
+
+
+@dataclass(frozen=True)
+class Preference(Mean):
+    """Each row is 1 for a win over the baseline, 0.5 for a tie and 0 for a loss."""
+
+    of_baseline: bool = False
+
+    def estimate(self, metric: Metric, rows: Sequence[int]) -> Estimate | None:
+        if not (rows := [row for row in rows if row in self.values]):
+            return None
+        if self.of_baseline:
+            return Estimate(0.5, 0.5, 0.5, len(rows))
+        return self._lead(rows, 0.5)
+
+    def difference(self, metric: Metric, other: "Column", rows: Sequence[int]) -> Estimate | None:
+        rows = [row for row in rows if row in self.values]
+        return self._lead(rows, 0) if rows else None
+
+    def _lead(self, rows: Sequence[int], even: float) -> Estimate:
+        lead = intervals.paired_proportions(2 * _pick(self.values, rows) - 1).within(-1, 1)
+        assert lead.low is not None
+        assert lead.high is not None
+        return Estimate(even + lead.value / 2, even + lead.low / 2, even + lead.high / 2, lead.rows)
 
 
 @dataclass(frozen=True)

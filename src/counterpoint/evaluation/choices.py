@@ -41,6 +41,8 @@ def with_right_choices(rows: Sequence[Row], style: AnswerStyle | None) -> list[R
 def _position(row: Row, style: AnswerStyle, *, forced: bool) -> int | None:
     if row.error or not row.answers or (style == "text" and isinstance(row.answer, int) and not forced):
         return None
+    if style == "text" and row.answers[0] in row.choices:
+        return row.choices.index(row.answers[0])
     labels = [label.casefold() for label in _LABELS[style](row)]
     written = row.answers[0].casefold()
     written = written.strip("().") if style == "letter" else written

@@ -18,9 +18,10 @@ TaskName = Literal["qa", "summary", "choice", "likelihood", "open", "long"]
 AnswerStyle = Literal["index", "number", "letter", "text"]
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
-LOADING_KEYS = (
-    "revision", "dtype", "device", "device_map", "max_model_len", "kv_memory", "trust_remote_code", "runner",
-    "quantization", "speculation", "max_batch", "backend", "engine_args",
+# YAML would read these keys' values as numbers, dates or truth values: 1.10 as 1.1, 007 as 7, no as false.
+_TEXT_KEYS = (
+    "name", "model", "revision", "base", "baseline", "path", "data", "sheet", "subset", "split", "columns",
+    "group_by", "conflicting", "agreeing", "topic", "stop", "rubric", "judge_model", "encoding",
 )  # fmt: skip
 OPTION_KEYS = tuple(
     name for name in DecodingOptions.model_fields if name not in ("trace", "trace_top", "logprobs")
@@ -76,6 +77,27 @@ class DataSettings(Prompting):
     @property
     def reading(self) -> Reading:
         return Reading(**{name: getattr(self, name) for name in Reading.__dataclass_fields__})
+
+
+class Loading(Settings):
+    """Typed, because `LLM` would take the text "false" for true."""
+
+    revision: str | None = None
+    dtype: str | None = None
+    device: str | int | None = None
+    device_map: str | dict[str, Any] | None = None
+    max_model_len: int | None = None
+    kv_memory: int | str | None = None
+    trust_remote_code: bool | None = None
+    runner: str | None = None
+    quantization: str | None = None
+    speculation: bool | None = None
+    max_batch: int | None = None
+    backend: str | None = None
+    engine_args: dict[str, Any] | None = None
+
+
+LOADING_KEYS = tuple(Loading.model_fields)
 
 
 class Merge(Settings):
@@ -171,6 +193,15 @@ def read_evaluation(flags: Mapping[str, Any], config: Path | None = None) -> Eva
     )
 
 
+def read_shared_data_settings(flags: Mapping[str, Any], config: Path | None) -> DataSettings:
+    """What the top of a YAML file and the flags say of every data set."""
+    given = {key: value for key, value in flags.items() if value is not None}
+    top = (read_yaml(config) if config else {}) | given
+    return DataSettings.read(
+        {key: top[key] for key in _DATA_DEFAULTS if key in top} | {"path": ""}, "the settings"
+    )
+
+
 def _entries(top: Mapping[str, Any], key: str, short_for: str) -> list[dict[str, Any]]:
     entries = top.get(key) or []
     entries = [entries] if isinstance(entries, str) else entries
@@ -189,6 +220,7 @@ def _system(entry: dict[str, Any], number: int, several_models: bool) -> System:
         name = f"{Path(str(entry['model'])).name} {name}"
     loading = {key: value for key in LOADING_KEYS if (value := entry.pop(key, None)) is not None}
     options = {key: value for key in OPTION_KEYS if (value := entry.pop(key, None)) is not None}
+    loading = Loading.read(loading, f"system {number}").model_dump(exclude_none=True)
     checked = read_options(options)
     options = {key: getattr(checked, key) for key in options}
     return System.read({"name": name} | entry | {"loading": loading, "options": options}, f"system {number}")
@@ -202,7 +234,20 @@ class _Loader(yaml.SafeLoader):
             raise yaml.MarkedYAMLError(
                 problem=f"the key {repeated[0]} is repeated", problem_mark=node.start_mark
             )
+        for key, value in node.value:
+            if (name := str(key.value).lower().replace("-", "_")) in _TEXT_KEYS:
+                _keep_as_typed(value, is_columns=name == "columns")
         return super().construct_mapping(node, deep)
+
+
+def _keep_as_typed(node: yaml.Node, *, is_columns: bool) -> None:
+    parts = node.value if isinstance(node, yaml.SequenceNode) else [node]
+    if is_columns and isinstance(node, yaml.MappingNode):
+        parts = [value for _, value in node.value]
+    for part in parts:
+        unset = part.tag.endswith(":null") and (part is node or not is_columns)
+        if isinstance(part, yaml.ScalarNode) and not unset:
+            part.tag = _Loader.DEFAULT_SCALAR_TAG
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -211,7 +256,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
             document = yaml.load(file, _Loader)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except yaml.YAMLError as error:
+    except InputError:
+        raise InputError(f"{path} is not UTF-8 text. Save it in UTF-8.") from None
+    except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     document = {"systems": document} if isinstance(document, list) else document
     if not isinstance(document, dict):

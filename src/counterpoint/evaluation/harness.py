@@ -1,5 +1,6 @@
 """`harness`: runs lm-evaluation-harness's tasks under each system, into the paired report."""
 
+import hashlib
 import json
 import math
 import sys
@@ -7,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from counterpoint.datasets.output import Journal, json_line, write_text
 from counterpoint.datasets.rows import Row
 from counterpoint.errors import InputError, first_line, warn
 from counterpoint.evaluation.cells import Cell, Dataset, Mean, Metric
-from counterpoint.evaluation.config import Evaluation, System
+from counterpoint.evaluation.config import DataSettings, Evaluation, System
 from counterpoint.evaluation.folder import link_baselines, opened
 from counterpoint.evaluation.harness_model import CounterpointLM
 from counterpoint.evaluation.measures.scored import BITS_PER_BYTE
@@ -40,6 +42,24 @@ class Harness:
     context_between: Sequence[str] = field(default_factory=list)
 
 
+def plan_harness(
+    tasks: Sequence[str], include_path: str | None, shared: DataSettings, systems: Sequence[System]
+) -> Harness:
+    """Refuses settings that would have no effect, as a task words its own prompts."""
+    unused = shared.model_dump(
+        exclude_defaults=True, exclude={"path", "limit", "shots", "chat", "context_between"}
+    )
+    for system in systems:
+        unused |= system.model_dump(include={"template", "topic", "no_context"})
+    if name := next((name for name, value in unused.items() if value), None):
+        raise InputError(f"harness cannot apply {name} to lm-eval's tasks. Take it out of the YAML file.")
+    stems: dict[str, str] = {}
+    for task in tasks:
+        if (twin := stems.setdefault(Path(task).stem.casefold(), task)) != task:
+            raise InputError(f"{twin} and {task} would both be named {Path(task).stem}. Rename one.")
+    return Harness(tasks, include_path, shared.limit, shared.shots, bool(shared.chat), shared.context_between)
+
+
 def run_harness(harness: Harness, evaluation: Evaluation, output: Path) -> Results:
     systems, baseline = ready_systems(evaluation)
     delimiters = [read_delimiters(text) for text in harness.context_between]
@@ -48,11 +68,12 @@ def run_harness(harness: Harness, evaluation: Evaluation, output: Path) -> Resul
         local = all(Path(name).is_file() for name in harness.tasks)
         manager = TaskManager(include_path=harness.include_path, include_defaults=not local)
         tasks = {name: _load(manager, name) for name in dict.fromkeys(harness.tasks)}
+        identities = {name: _task_identity(subtasks, harness.shots) for name, subtasks in tasks.items()}
         stage, files = Stage(output), {}
         for system in in_loading_order(systems):
-            for name, subtasks in tasks.items():
+            for name in tasks:
                 own = system.model_dump(include={"options", "mask_floor", "chat"})
-                shared = asdict(harness) | {"tasks": _task_identity(subtasks), "include_path": None}
+                shared = asdict(harness) | {"tasks": identities[name], "include_path": None}
                 stem = file_name(system.method, [identity(system), own, shared])
                 files[name, system.name] = file = Path("predictions") / Path(name).stem / f"{stem}.jsonl"
                 if not (output / file).exists():
@@ -97,12 +118,13 @@ def _load(manager: TaskManager, name: str) -> dict[str, Any]:
         ) from error
 
 
-def _task_identity(subtasks: dict[str, Any]) -> str:
+def _task_identity(subtasks: dict[str, Any], shots: int | None) -> str:
     def described(task: Any) -> object:
         config = {key: value for key, value in task.dump_config().items() if key != "metadata"}
-        return json.dumps(config, default=lambda value: getattr(value, "__qualname__", "")), digest(
-            list(task.eval_docs)
-        )
+        rows = hashlib.sha256()
+        for row in chain(task.eval_docs, task.fewshot_docs() if shots or config.get("num_fewshot") else ()):
+            rows.update(json_line(row))
+        return json.dumps(config, default=lambda value: getattr(value, "__qualname__", "")), rows.hexdigest()
 
     return digest({name: described(task) for name, task in sorted(subtasks.items())})
 

@@ -61,6 +61,20 @@ def mean(values: Values, weights: Values | None = None) -> Estimate:
     return Estimate(value, value - reach, value + reach, count)
 
 
+def bounded_mean(values: Values, least: float, most: float) -> Estimate:
+    """Rows that are all alike show no spread, so Wilson's share of unseen rows is put at each bound."""
+    found = mean(values)
+    if len(values) < 2 or not np.allclose(values, values[0]):
+        return found.within(least, most)
+    value, unseen = found.value, Z**2 / (len(values) + Z**2)
+    return Estimate(value, value - unseen * (value - least), value + unseen * (most - value), len(values))
+
+
+def share(values: Values) -> Estimate:
+    """The mean of values from 0 to 1."""
+    return proportion(values) if is_binary(values) else bounded_mean(values, 0, 1)
+
+
 def bootstrapped(value: float, resampled: Sequence[float], rows: int) -> Estimate:
     """Centred on the value, because repeated rows bias a statistic of the whole set."""
     reach = Z * statistics.stdev(resampled)

@@ -1,6 +1,7 @@
 """A blinded sheet for the user's own raters, and what their filled copies add up to."""
 
 import random
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -8,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from openpyxl import Workbook
-from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 from openpyxl.styles import Alignment, Font
 from openpyxl.worksheet.datavalidation import DataValidation
 
@@ -29,6 +29,7 @@ WIDTHS = {"item": 14, "question": 35, "context": 50, "answer_a": 50, "answer_b":
 MAX_CELL = 32_767
 OUTCOMES = ("win", "tie", "loss")
 RESAMPLES = 1000
+_NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def export_sheet(folder: Path, output: Path, items: int | None = None, seed: int = 0) -> int:
@@ -51,6 +52,8 @@ def export_sheet(folder: Path, output: Path, items: int | None = None, seed: int
         sides = generator.sample([name, baseline], 2)
         answers = [row["systems"][side]["answer"].strip() for side in sides]
         entry = {"dataset": row["dataset"], "id": row["id"], "system": name, "baseline": baseline}
+        # Sheets of other seeds may show the same pair the other way round.
+        entry["pair"] = digest([entry, sorted(zip(sides, answers, strict=True))])
         entry["side"] = "ab"[sides.index(name)]
         # The code starts with letters, so that no spreadsheet reads it as a number.
         code = f"item-{digest([entry, answers])[:10]}"
@@ -71,7 +74,7 @@ def _write_workbook(path: Path, lines: Sequence[Sequence[str]]) -> None:
         warn(f"Some text is cut to the {MAX_CELL:,} characters that a cell holds. A .csv sheet keeps it all.")
     for row, line in enumerate(lines, 1):
         for column, text in enumerate(line, 1):
-            cell = sheet.cell(row, column, ILLEGAL_CHARACTERS_RE.sub("\ufffd", text)[:MAX_CELL])
+            cell = sheet.cell(row, column, _NOT_IN_XML.sub("\ufffd", text)[:MAX_CELL])
             cell.data_type = "s"  # never a formula
             cell.alignment, cell.font = Alignment(wrap_text=True, vertical="top"), Font(bold=row == 1)
     for letter, width in zip("ABCDEF", WIDTHS.values(), strict=True):
@@ -86,7 +89,8 @@ def _write_workbook(path: Path, lines: Sequence[Sequence[str]]) -> None:
 def _read_key(folder: Path) -> dict[str, Any]:
     if not (folder / KEY_FILE).exists():
         raise InputError(f"{folder} has no {KEY_FILE}. Give the folder that `counterpoint sheet` was run on.")
-    return dict(read_versioned(folder / KEY_FILE, FORMAT_VERSION)["items"])
+    items = read_versioned(folder / KEY_FILE, FORMAT_VERSION)["items"]
+    return {code: {"pair": code} | entry for code, entry in items.items()}
 
 
 def read_ratings(folder: Path, sheets: Sequence[Path], encoding: str = "utf-8") -> dict[str, Any]:
@@ -97,10 +101,11 @@ def read_ratings(folder: Path, sheets: Sequence[Path], encoding: str = "utf-8") 
     votes: dict[str, Counter[str]] = defaultdict(Counter)
     for path in sheets:
         for code, better in _ratings(path, encoding, key):
-            votes[code]["tie" if better == "tie" else "win" if better == key[code]["side"] else "loss"] += 1
-    comparisons = defaultdict(list)
-    for code, own in sorted(votes.items()):
-        comparisons[tuple(key[code][name] for name in ("dataset", "system", "baseline"))].append(own)
+            outcome = "tie" if better == "tie" else "win" if better == key[code]["side"] else "loss"
+            votes[key[code]["pair"]][outcome] += 1
+    pairs, comparisons = {entry["pair"]: entry for entry in key.values()}, defaultdict(list)
+    for pair, own in sorted(votes.items()):
+        comparisons[tuple(pairs[pair][name] for name in ("dataset", "system", "baseline"))].append(own)
     record = {
         "format_version": FORMAT_VERSION,
         "raters": len(sheets),
@@ -108,7 +113,7 @@ def read_ratings(folder: Path, sheets: Sequence[Path], encoding: str = "utf-8") 
             dict(zip(("dataset", "system", "baseline"), names, strict=True)) | _tally(items)
             for names, items in sorted(comparisons.items())
         ],
-        **_agreement([votes[code] for code in sorted(votes) if votes[code].total() > 1]),
+        **_agreement([votes[pair] for pair in sorted(votes) if votes[pair].total() > 1]),
     }
     write_json(folder / "ratings.json", record)
     return record
@@ -129,19 +134,21 @@ def _ratings(path: Path, encoding: str, key: dict[str, Any]) -> Iterator[tuple[s
         place = f"{path}, {record.place}"
         if isinstance(record.values, Unreadable):
             raise InputError(f"{place}: {record.values.reason}")
+        if list(map(plain_name, record.values)).count("better") > 1:
+            raise InputError(f"{path} has two columns named better. Give each rater a sheet of their own.")
         cells = {plain_name(name): value for name, value in record.values.items()}
         code, better = (
             cells[name].strip().lower() if isinstance(cells[name], str) else "" for name in ("item", "better")
         )
         if not better:
             continue
-        if code not in key or code in seen:
+        if code not in key or key[code]["pair"] in seen:
             raise InputError(
-                f"{place}: the item {code!r} is {'repeated' if code in seen else 'not of this evaluation'}."
+                f"{place}: the item {code!r} is {'repeated' if code in key else 'not of this evaluation'}."
             )
         if better not in ("a", "b", "tie"):
             raise InputError(f"{place}: better is {cells['better']!r}. Write A, B or tie, or leave it empty.")
-        seen.add(code)
+        seen.add(key[code]["pair"])
         yield code, better
     if not seen:
         raise InputError(f"{path} has no ratings. Fill its column better with A, B or tie.")
@@ -163,15 +170,24 @@ def _agreement(items: Sequence[Counter[str]]) -> dict[str, Any]:
     if not items:
         return {"agreement": None, "kappa": None}
     table = np.array([[own[name] for name in OUTCOMES] for own in items], float)
-    kappa = fleiss_kappa(table)
-    samples = np.random.default_rng(0).choice(table, (RESAMPLES, len(table)))
-    resampled = [value for sample in samples if (value := fleiss_kappa(sample)) is not None]
-    return {
-        "agreement": vars(intervals.mean(_agreeing_pairs(table)).within(0, 1)),
-        "kappa": None
-        if kappa is None
-        else vars(intervals.bootstrapped(kappa, resampled, len(table)).within(-1, 1)),
-    }
+    agreeing = _agreeing_pairs(table)
+    agreement = intervals.share(agreeing)
+    if (kappa := fleiss_kappa(table)) is None:
+        return {"agreement": vars(agreement), "kappa": None}
+    if np.ptp(agreeing):
+        samples = np.random.default_rng(0).choice(table, (RESAMPLES, len(table)))
+        resampled = [value for sample in samples if (value := fleiss_kappa(sample)) is not None]
+        found = intervals.bootstrapped(kappa, resampled, len(table))
+    else:
+        # Every resample would agree just as much, so the doubt is taken from the agreement's interval.
+        chance = _chance(table)
+        low, high = (((end or 0) - chance) / (1 - chance) for end in (agreement.low, agreement.high))
+        found = intervals.Estimate(kappa, low, high, len(table))
+    return {"agreement": vars(agreement), "kappa": vars(found.within(-1, 1))}
+
+
+def _chance(table: intervals.Values) -> float:
+    return float(((table.sum(0) / table.sum()) ** 2).sum())
 
 
 def _agreeing_pairs(table: intervals.Values) -> intervals.Values:
@@ -182,5 +198,5 @@ def _agreeing_pairs(table: intervals.Values) -> intervals.Values:
 
 def fleiss_kappa(table: intervals.Values) -> float | None:
     """`table` is [items, categories] counts. It is undefined if all ratings are the same."""
-    chance = float(((table.sum(0) / table.sum()) ** 2).sum())
+    chance = _chance(table)
     return None if chance == 1 else (float(_agreeing_pairs(table).mean()) - chance) / (1 - chance)

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from counterpoint.batch.identity import digest
+from counterpoint.datasets.columns import OPTION_FIELDS
 from counterpoint.datasets.rows import Row
 from counterpoint.datasets.source import Source
 from counterpoint.errors import InputError, warn
@@ -126,16 +127,20 @@ def _likelihood(row: Row, prompting: Prompting, options: dict[str, Any]) -> Ask:
 
 
 def load_task(settings: DataSettings) -> Task:
-    source = Source(settings.path, settings.reading)
+    # The systems set the options, so a column that shares an option's name is the user's own.
+    reading = replace(settings.reading, columns=dict.fromkeys(OPTION_FIELDS, "") | settings.columns)
+    source = Source(settings.path, reading)
     stop = settings.limit and settings.skip + settings.limit
     # Multiple choice needs every row, to tell how the file writes its answers.
     rows = [row for index, row in enumerate(source.checked()) if not stop or index < stop or row.choices]
+    if all(row.error for row in rows):
+        raise InputError(f"No row within the limit can run. {rows[0].error}")
     task = settings.task or Counter(_task_of(row) for row in rows if not row.error).most_common(1)[0][0]
     examples: list[Row] = []
     if task == "choice":
         rows = with_right_choices(rows, settings.answer_is)
         if settings.examples:
-            pool = list(Source(settings.examples, settings.reading).checked())
+            pool = list(Source(settings.examples, reading).checked())
             examples = [row for row in with_right_choices(pool, settings.answer_is) if not row.error]
     elif settings.examples or settings.by_letter:
         raise InputError(f"--examples and --by-letter are for multiple choice, and {source.name} is {task}.")
@@ -145,6 +150,7 @@ def load_task(settings: DataSettings) -> Task:
         raise InputError(f"{source.name} has no rows after the first {settings.skip}. Lower --skip.")
     if task == "qa":
         _warn_of_joined_answers(rows, settings)
+        _warn_of_labels(rows)
     name = settings.name or source.stem
     print(f"{name}: {len(rows)} rows, task {task}, with {source.describe_columns()}", file=sys.stderr)
     return Task(Dataset(name, task, rows), settings, examples)
@@ -160,6 +166,15 @@ def _task_of(row: Row) -> TaskName:
     if row.prompt:
         return "open"
     return "summary" if row.context or row.reference else "likelihood"
+
+
+def _warn_of_labels(rows: Sequence[Row]) -> None:
+    listing = [row for row in rows if row.choices and row.answers]
+    if listing and not any(set(row.answers) & set(row.choices) for row in listing):
+        warn(
+            f"{listing[0].place}: the answer {listing[0].answers[0]!r} is compared as text, and is none of "
+            "the choices. If it is the right one's letter or number, pass --task choice."
+        )
 
 
 def _warn_of_joined_answers(rows: Sequence[Row], settings: DataSettings) -> None:

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
+import regex
+
 from counterpoint.datasets.rows import Row
 from counterpoint.evaluation.cells import Cell, Metric, Prediction
 from counterpoint.evaluation.measures.tools import Tools, units
@@ -16,6 +18,8 @@ F1 = Metric("f1", "F1")
 KEPT_ORIGINAL = Metric("kept_original", "kept the original answer", better=0, diagnostic=True)
 
 _NUMBER = re.compile(r"[-+]?(?:\d{1,3}(?:,\d{3}){1,20}|\d{0,60})(?:\.\d{1,60})?(?:/\d{1,60})?")
+# A dash or a point before the digits is part of the number.
+_AROUND_NUMBER = regex.compile(r"^[\s`\p{P}--[\p{Pd}.,]]+|(?<![\s`\p{P}])[\s`\p{P}]+$", regex.V1)
 _ASCII_SYMBOLS = set("$+<=>^`|~")
 
 
@@ -28,7 +32,7 @@ def normalise(text: str) -> str:
 
 
 def as_number(text: str) -> Fraction | None:
-    written = text.strip().removesuffix(".").replace("\u2212", "-").replace("$", "").removesuffix("%").strip()
+    written = _AROUND_NUMBER.sub("", text.replace("\u2212", "-").replace("\u2013", "-").replace("$", ""))
     try:
         return Fraction(written.replace(",", "")) if _NUMBER.fullmatch(written) else None
     except (ValueError, ZeroDivisionError):

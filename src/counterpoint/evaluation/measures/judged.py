@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from counterpoint.datasets.rows import Row
-from counterpoint.evaluation.cells import Cell, Metric
+from counterpoint.evaluation.cells import Cell, Metric, Preference
 from counterpoint.evaluation.measures.answers import normalise
 from counterpoint.evaluation.measures.endpoint import ask, one_of, question, string_list
 from counterpoint.evaluation.measures.tools import Inputs, Tools, asked, reference, source
@@ -72,12 +72,14 @@ def preference(cells: Sequence[Cell], tools: Tools) -> None:
         parsed = {index: tuple(pair) for index, pair in winners.items() if None not in pair}
         decided: dict[object, float] = {("a", "b"): 1.0, ("b", "a"): 0.0, ("tie", "tie"): 0.5}
         points = {index: decided.get(pair, 0.5) for index, pair in parsed.items()}
-        cell.add(PREFERENCE, points)
+        if points:
+            cell.columns[PREFERENCE] = Preference(points)
         for value, metric in OUTCOMES.items():
             cell.add(metric, {index: own == value for index, own in points.items()})
         cell.add(ORDER_MATTERED, {index: pair not in decided for index, pair in parsed.items()})
         if cell.baseline and points:
-            cell.baseline.add_each(PREFERENCE, lambda *_: 0.5)
+            even = {index: 0.5 for index, _, _ in cell.baseline.answers()}
+            cell.baseline.columns[PREFERENCE] = Preference(even, of_baseline=True)
 
 
 def _listed(

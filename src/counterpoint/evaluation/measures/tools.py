@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from counterpoint.batch.identity import digest, weights_identity
 from counterpoint.batch.progress import with_progress
 from counterpoint.datasets.output import Journal
 from counterpoint.datasets.rows import Row
-from counterpoint.errors import warn
+from counterpoint.errors import InputError, warn
 from counterpoint.evaluation.cells import Cell, Dataset
 from counterpoint.evaluation.config import Scorers
 from counterpoint.models.hub import loading, locate
@@ -80,8 +81,11 @@ def _languages(dataset: Dataset) -> set[str]:
     rows = [row for row in dataset.rows if not row.error]
     if stated := {code for row in rows if (code := stated_language(row))}:
         return stated
-    sample = " ".join(f"{asked(row)} {source(row)}"[:500] for row in rows[:LANGUAGE_SAMPLE])
-    return {detected_language(sample)}
+    sample = []
+    for row in rows[:LANGUAGE_SAMPLE]:
+        with suppress(InputError):  # such a row has failed alone already
+            sample.append(f"{asked(row)} {source(row)}"[:500])
+    return {detected_language(" ".join(sample))}
 
 
 def stated_language(row: Row) -> str | None:
