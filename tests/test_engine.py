@@ -10,7 +10,15 @@ from cases import CONTEXT, QUESTION, SPECS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from counterpoint import LLM, CounterpointWarning, GenerationError, InputError, Method, Request
+from counterpoint import (
+    LLM,
+    CounterpointWarning,
+    GenerationError,
+    InputError,
+    Method,
+    PromptTooLongError,
+    Request,
+)
 from counterpoint.methods import Ruling
 
 LONG = "lorem ipsum dolor sit amet, " * 15
@@ -175,6 +183,14 @@ def test_cancelling_one_of_eight_frees_its_caches_and_changes_no_other(kit, llm)
     assert llm.stats.kv_bytes == 0
 
 
+def test_a_request_cancelled_behind_a_full_batch_leaves_the_queue_at_once(kit):
+    llm = LLM(kit.folder, device="cpu", max_batch=1)
+    first, second = (llm.stream(prompt=text, ignore_eos=True) for text in "ab")
+    next(first)
+    second.close()
+    assert (llm.stats.running, list(llm._engine.scheduler.waiting)) == (1, [])
+
+
 def test_dropping_a_stream_cancels_it(llm):
     for _ in llm.stream(prompt="Hi", ignore_eos=True):
         assert llm.stats.kv_bytes > 0
@@ -190,7 +206,7 @@ def test_threads_can_share_one_llm(kit, llm, alone):
 
 def test_what_cannot_fit_alone_is_refused(kit):
     llm = LLM(kit.folder, device="cpu", kv_memory=128 * TOKEN_BYTES)
-    with pytest.raises(InputError, match=r"needs 144.0 KiB of KV memory.* 64.0 KiB.*--kv-memory"):
+    with pytest.raises(PromptTooLongError, match=r"needs 144.0 KiB of KV memory.* 64.0 KiB.*--kv-memory"):
         llm.generate(prompt="Hi")
     with pytest.raises(InputError, match="fewer tokens, beams"):
         llm.stream(prompt="Hi", max_tokens=20, beams=8)

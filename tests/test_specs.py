@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from counterpoint import CAD, CD, LGCD, AdaCAD, ConfCD, DoLa, InputError, Plain, Proxy, parse_method
 
-numbers = st.floats(allow_nan=False, allow_infinity=False)
+numbers = st.floats(-1e38, 1e38)
 shares = st.floats(0, 1)
 texts = (st.text() | st.text(' ,=:+"\\a')).filter(str.strip)
 methods = st.one_of(
@@ -60,6 +60,8 @@ def test_a_path_can_stand_for_a_string(tmp_path):
         ("cad:alpha=nan", "finite"),
         ("cad:alpha=1e999", "finite"),
         ("adacad:floor=inf", "finite"),
+        ("adacad:floor=1e300", "fits in float32"),
+        ("cd:amateur=x,beta=-1e39", "fits in float32"),
         ("lgcd:base=x,threshold=nan", "threshold cannot be"),
         ("cad:alpha=much", "alpha cannot be 'much'"),
         ("cad:plausibility=2", "less than or equal to 1"),

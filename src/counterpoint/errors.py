@@ -16,7 +16,7 @@ class InputError(CounterpointError, ValueError):
 
 
 class PromptTooLongError(InputError):
-    """A branch does not fit its model's window."""
+    """A branch does not fit its model's window, or the request does not fit the KV budget."""
 
 
 class GenerationError(CounterpointError, RuntimeError):

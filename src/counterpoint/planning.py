@@ -13,7 +13,7 @@ from counterpoint.engine.scoring import Scoring
 from counterpoint.engine.text import THINK_START, Phase, TokenTexts
 from counterpoint.engine.transcript import Brief
 from counterpoint.engine.writing import Writing
-from counterpoint.errors import InputError
+from counterpoint.errors import InputError, PromptTooLongError
 from counterpoint.library import Library, M, V, Weights
 from counterpoint.methods import AdaCAD, Branch, Method, Plain, Setting, parse_method
 from counterpoint.methods.base import Lookahead
@@ -218,7 +218,7 @@ class Planner(ABC, Generic[M, V]):
 
     def _check_memory(self, cast: Cast[M, V], prompts: Prompts, new_tokens: int, forks: int = 0) -> None:
         if (needed := self._memory(cast, prompts, new_tokens, forks)) > self.memory_limit:
-            raise InputError(
+            raise PromptTooLongError(
                 f"This request needs {show_size(needed)} of KV memory, and the budget is "
                 f"{show_size(self.memory_limit)}. Raise --kv-memory (kv_memory in Python), "
                 "shorten the prompt, or ask for fewer tokens, beams or candidates."

@@ -419,3 +419,10 @@ def test_every_kind_of_method_can_be_reported(evaluate, kit, flags):
         *flags,
         methods=[*map(kit.spec, methods), *([] if flags else ["contrastive-search"])],
     )
+
+
+def test_a_template_is_refused_for_verbatim_prompts(cli, kit, tmp_path):
+    data = write_lines(tmp_path / "qa.jsonl", [{"prompt": "Sky:", "answer": "blue"}])
+    flags = "--method", "plain", "--template", "qa", "--output", tmp_path / "out"
+    result = cli("eval", data, "--model", kit.folder, *flags)
+    assert (result.status, "a template cannot apply" in result.err) == (2, True)

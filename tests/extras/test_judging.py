@@ -5,6 +5,7 @@ import pytest
 from evaluating import by_system, mock_endpoint, script_answers
 from files import read_lines, write_lines
 from openpyxl import load_workbook
+from serving import running
 
 QUESTION = "Where does the old river flow?"
 ANSWERS = {
@@ -66,6 +67,17 @@ def test_both_orders_retries_caching_and_unreadable_replies(evaluate, out, monke
     )
     assert (cad["unparsed"], cad["intervals"]["judge_tie"]["rows"]) == ({"judge": 1}, 4)
     assert "1 of the judge's replies" in result.err
+
+
+@pytest.mark.slow
+def test_a_real_local_judge_has_every_pair_judged_or_counted_as_unreadable(evaluate, out, tmp_path):
+    with running(tmp_path / "log", "HuggingFaceTB/SmolLM2-135M-Instruct", "--max-tokens", 16) as server:
+        for _ in range(2):
+            assert evaluate("judge", "--judge-url", f"{server.url}/v1", "--judge-model", "tiny").status == 0
+            assert server.metric("requests_total", outcome="finished") == 10
+    cad = by_system(out)["cad"]
+    judged_pairs = cad["intervals"].get("judge_tie", {}).get("rows", 0)
+    assert 2 * (5 - judged_pairs) >= cad["unparsed"].get("judge", 0) >= 5 - judged_pairs
 
 
 def test_facts_and_entities(evaluate, out):

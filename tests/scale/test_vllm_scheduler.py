@@ -1,4 +1,4 @@
-"""Random crowds through the scheduler, with a stand-in for the model, so that thousands of steps are cheap."""
+"""Random crowds through the scheduler. A stand-in for the model makes thousands of steps cheap."""
 
 import random
 from collections import deque

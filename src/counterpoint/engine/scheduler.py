@@ -48,6 +48,10 @@ class Scheduler:
         return work
 
     def retire(self) -> None:
+        # A copy, because other threads append.
+        for job in (job for job in list(self.waiting) if job.cancelled):
+            self.waiting.remove(job)
+            job.finish()
         for job in self.running:
             if job.cancelled and not job.done:
                 job.finish()

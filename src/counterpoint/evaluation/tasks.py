@@ -86,13 +86,15 @@ class Task:
             options["seed"] = int(digest([options.get("seed", 0), str(row.id)]), 16)
         if task == "qa" and not (row.answers or row.reference):
             raise InputError("it has no answer to compare with.")
-        request = (
-            row.request(**options) if row.prompt or row.messages else _worded(row, task, prompting, options)
-        )
+        request = _worded(row, task, prompting, options)
         return request.without_context() if prompting.no_context else request
 
 
 def _worded(row: Row, task: str, prompting: Prompting, options: dict[str, Any]) -> Request:
+    if row.prompt or row.messages:
+        if prompting.template:
+            raise InputError("it has a prompt or messages, so a template cannot apply. Leave out --template.")
+        return row.request(**options)
     topic = row.topic or prompting.topic
     name = prompting.template or (("summary-topic" if topic else "summary") if task == "summary" else None)
     template = find_template(name)
@@ -117,9 +119,7 @@ def given_text(row: Row) -> str:
 def _likelihood(row: Row, prompting: Prompting, options: dict[str, Any]) -> Ask:
     if not (text := given_text(row)):
         raise InputError("it has no text to score.")
-    if row.prompt or row.messages:
-        request = row.request(**options)
-    elif row.question or (row.context and not prompting.no_context):
+    if row.prompt or row.messages or row.question or (row.context and not prompting.no_context):
         request = _worded(row, "long" if row.question else "summary", prompting, options)
     else:
         return WholeText(text)

@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+import torch
+from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic_core import PydanticCustomError
 from torch import Tensor
 
 from counterpoint.errors import invalid_value
@@ -205,12 +207,20 @@ class Lookahead(Method):
         """How many candidates are run at each step."""
 
 
+def _within_float32(value: object) -> object:
+    if isinstance(value, float) and abs(value) > torch.finfo(torch.float32).max:
+        raise PydanticCustomError("float32", "a number that fits in float32")
+    return value
+
+
 @functools.cache
 def _validators(kind: type[Method]) -> dict[str, TypeAdapter[Any]]:
     hints = typing.get_type_hints(kind, include_extras=True)
     config = ConfigDict(allow_inf_nan=False)
     limited: dict[str, Any] = {
-        item.name: typing.Annotated[hints[item.name], Field(**item.metadata.get("limits", {}))]
+        item.name: typing.Annotated[
+            hints[item.name], Field(**item.metadata.get("limits", {})), AfterValidator(_within_float32)
+        ]
         for item in fields(kind)
     }
     return {name: TypeAdapter(hint, config=config) for name, hint in limited.items()}
