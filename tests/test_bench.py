@@ -19,6 +19,7 @@ def data(tmp_path):
     return tmp_path / "rows.jsonl"
 
 
+@pytest.mark.slow
 def test_every_peer_gives_the_tokens_of_the_method_that_it_stands_for(cli, kit, data):
     cd = kit.spec("cd:amateur={amateur},amateur_temperature=0.5")
     methods = [part for spec in ("plain", "cad:alpha=2", cd) for part in ("--method", spec)]
@@ -46,6 +47,7 @@ def test_every_peer_gives_the_tokens_of_the_method_that_it_stands_for(cli, kit, 
     )
 
 
+@pytest.mark.slow
 def test_a_configuration_alone_can_be_timed_in_batches(cli, kit):
     flags = ["--prompt-tokens", 30, "--max-tokens", 4, "--batch", 2, "--method", "plain"]
     result = cli("bench", "--model", f"{kit.folder}/config.json", "--random-weights", *flags)
@@ -89,7 +91,7 @@ def test_rows_are_chosen_by_length_and_can_share_a_document(kit, data):
         (None, ["--peer", "guidance", "--batch", 2], "--peer-batch 1"),
         (None, ["--peer", "guidance", "--no-context"], "needs a context"),
         (None, ["--peer", "two-model"], "needs an amateur"),
-        (None, ["--method", "cad", "--no-context"], "has no context"),
+        pytest.param(None, ["--method", "cad", "--no-context"], "has no context", marks=pytest.mark.slow),
         (None, ["--random-weights"], "Leave out the data file"),
         ('{"question": "a"}\n{"question": ', [], "line 2: not JSON"),
         ('{"note": "a"}', [], "line 1: it has no question"),
