@@ -1,4 +1,5 @@
 import pytest
+from files import questions, write_lines
 from serving import running
 
 from counterpoint import LLM
@@ -16,3 +17,24 @@ def server(kit, chat_folder, tmp_path_factory):
 def library(chat_folder):
     """The server's model, in this process."""
     return LLM(chat_folder, device="cpu")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_lines(tmp_path / "data.jsonl", questions(4))
+
+
+@pytest.fixture
+def evaluate(cli, kit, data, out):
+    def run(*flags, methods=("plain", "cad"), status=0):
+        named = [part for method in methods for part in ("--method", method)]
+        result = cli("eval", data, "--model", kit.folder, "--output", out, *named, *flags)
+        assert result.status == status, result.err
+        return result
+
+    return run
