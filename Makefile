@@ -10,7 +10,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 demo: install
@@ -32,7 +32,7 @@ test-full: test test-slow
 # The oldest transformers needs another huggingface-hub, so it has an environment of its own, with no extras.
 .venv-oldest/installed: pyproject.toml constraints-oldest.txt
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python -m pip install --quiet --no-compile --constraint constraints-oldest.txt --editable ".[test]"
+	.venv-oldest/bin/python -m pip install --quiet --constraint constraints-oldest.txt --editable ".[test]"
 	touch $@
 
 test-oldest: .venv-oldest/installed
@@ -41,7 +41,7 @@ test-oldest: .venv-oldest/installed
 .venv-scale/installed: pyproject.toml requirements-scale.txt
 	$(PYTHON) -m venv .venv-scale
 	.venv-scale/bin/python -m pip install --quiet $$(grep ^torch== requirements-scale.txt)
-	.venv-scale/bin/python -m pip install --quiet --no-deps --no-compile --requirement requirements-scale.txt \
+	.venv-scale/bin/python -m pip install --quiet --no-deps --requirement requirements-scale.txt \
 		--editable . --editable tests/scale/cpu_kernels
 	touch $@
 

@@ -78,7 +78,7 @@ def test_the_ratio_its_spread_and_a_disagreement():
 
 
 def test_rows_are_chosen_by_length_and_can_share_a_document(kit, data):
-    requests = workload.read_requests(Source(data), workload.Selection(2, 1, None, True, 20, 45))
+    requests = workload.read_requests(Source(data), workload.Selection(2, 1, None, True, 19, 45))
     assert [request.question for request in requests] == ["Why 2?", "Why 3?"]
     (document,) = {request.context for request in workload.share_one_document(requests, kit.tokenizer, 200)}
     assert len(kit.tokenizer.encode(document, add_special_tokens=False)) == 200

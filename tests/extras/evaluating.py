@@ -2,7 +2,7 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from files import read_lines
@@ -44,9 +44,10 @@ def mock_endpoint(respond):
             self.send_header("Content-Type", "application/json")
             self.send_header("retry-after-ms", "1")
             self.end_headers()
-            self.wfile.write(
-                json.dumps({"error": {"message": "no"}} if isinstance(reply, int) else content).encode()
-            )
+            with suppress(ConnectionError):  # a client that met an error has left
+                self.wfile.write(
+                    json.dumps({"error": {"message": "no"}} if isinstance(reply, int) else content).encode()
+                )
 
         def log_message(self, *arguments):
             pass

@@ -223,7 +223,6 @@ def test_a_port_taken_while_the_model_loads_is_named(cli, chat_folder, monkeypat
             return own
 
         monkeypatch.setattr(listening, "bind", overtaken)
-        monkeypatch.setattr(listening, "start_log", lambda: None)
         result = cli("serve", "--model", chat_folder, "--port", 0)
     assert (result.status, "Cannot listen" in result.err) == (2, True)
 

@@ -43,6 +43,11 @@ def start_log() -> None:
 
 def listen(service: Service, listener: socket.socket, shutdown_timeout: int) -> None:
     """Returns after SIGTERM or Ctrl-C, once the requests in flight have ended."""
+    host, port = listener.getsockname()[:2]
+    try:
+        listener.listen()
+    except OSError as error:  # two servers that load at the same time can both bind one port
+        raise _cannot_listen(host, port, error) from None
     start_log()
     # No access log, because a URL can hold a client's text.
     config = uvicorn.Config(
@@ -52,11 +57,6 @@ def listen(service: Service, listener: socket.socket, shutdown_timeout: int) -> 
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=shutdown_timeout,
     )
-    host, port = listener.getsockname()[:2]
-    try:
-        listener.listen(config.backlog)
-    except OSError as error:  # two servers that load at the same time can both bind one port
-        raise _cannot_listen(host, port, error) from None
     server = uvicorn.Server(config)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
