@@ -2,7 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 # Tiny models gain from more processes, not from more threads.
-QUICK_TESTS := --ignore tests/scale -m "not slow" --numprocesses auto --maxprocesses 4
+QUICK_TESTS := --ignore tests/scale -m "not slow" --numprocesses auto --maxprocesses 4 --dist worksteal
+# The tests that lean on what transformers does.
+MODEL_TESTS := $(patsubst %,tests/test_%.py,adapters extraction families loading prompts real_models reference scoring)
+# Compiling a module at its first import is minutes quicker than compiling all at install, if the result is kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo lint test test-slow test-full test-oldest test-scale test-gpu
 
@@ -10,7 +14,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 demo: install
@@ -32,16 +36,16 @@ test-full: test test-slow
 # The oldest transformers needs another huggingface-hub, so it has an environment of its own, with no extras.
 .venv-oldest/installed: pyproject.toml constraints-oldest.txt
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python -m pip install --quiet --constraint constraints-oldest.txt --editable ".[test]"
+	.venv-oldest/bin/python -m pip install --quiet --no-compile --constraint constraints-oldest.txt --editable ".[test]"
 	touch $@
 
 test-oldest: .venv-oldest/installed
-	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest $(QUICK_TESTS) --ignore tests/extras
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest $(QUICK_TESTS) $(MODEL_TESTS)
 
 .venv-scale/installed: pyproject.toml requirements-scale.txt
 	$(PYTHON) -m venv .venv-scale
-	.venv-scale/bin/python -m pip install --quiet $$(grep ^torch== requirements-scale.txt)
-	.venv-scale/bin/python -m pip install --quiet --no-deps --requirement requirements-scale.txt \
+	.venv-scale/bin/python -m pip install --quiet --no-compile $$(grep ^torch== requirements-scale.txt)
+	.venv-scale/bin/python -m pip install --quiet --no-deps --no-compile --requirement requirements-scale.txt \
 		--editable . --editable tests/scale/cpu_kernels
 	touch $@
 

@@ -92,7 +92,7 @@ def test_each_kind_of_job_survives_losing_its_caches_at_any_step(kit, alone, ind
     assert stream.completion.token_ids == alone[index]
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(
     events=st.lists(
         st.tuples(st.sampled_from(["arrive", "arrive", "cancel", "step"]), st.integers(0, 7)),

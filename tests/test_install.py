@@ -37,7 +37,7 @@ def test_a_wheel_and_a_git_url_both_answer_from_a_context(tmp_path):
     (tmp_path / "notes.txt").write_text("Hamlet is a tragedy written by Maria Okafor in 1987.")
     question = ["Who wrote Hamlet?", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct"]
     for target in (wheel, f"git+{source.as_uri()}"):
-        run(pip, "install", "--constraint", ROOT / "constraints.txt", target, cwd=tmp_path)
+        run(pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", target, cwd=tmp_path)
         answer = run(
             command, "generate", *question, "--context-file", "notes.txt", "--max-tokens", 20, cwd=tmp_path
         )

@@ -83,6 +83,7 @@ def test_kept_caches_give_way_to_a_request_that_needs_the_whole_budget(kit, untu
     assert llm.stats.preemptions == 0
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     prompts=st.lists(

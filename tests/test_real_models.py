@@ -49,6 +49,7 @@ def test_context_methods(tuned):
     assert cad.token_ids == guided[0, main.shape[1] :].tolist()
 
 
+@pytest.mark.slow
 def test_lgcd_equals_peft_on_the_extracted_folder(tuned, tmp_path):
     result = extract(BASE, TUNED, tmp_path, progress=False)
     assert result.kept == pytest.approx(0.24, abs=0.01)
@@ -63,6 +64,7 @@ def test_lgcd_equals_peft_on_the_extracted_folder(tuned, tmp_path):
     assert half.generate(request).token_ids[0] == done.token_ids[0]
 
 
+@pytest.mark.slow
 def test_cd_and_the_papers_setting():
     llm = LLM("openai-community/gpt2", device="cpu")
     text = "The museum's new exhibition is about"

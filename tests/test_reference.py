@@ -19,7 +19,7 @@ def detailed(kit, spec, **options):
     return Request(QUESTION, context=CONTEXT, method=kit.spec(spec), logprobs=logprobs, **DETAIL | options)
 
 
-@pytest.mark.parametrize("runner", ["packed", "stock"])
+@pytest.mark.parametrize("runner", ["packed", pytest.param("stock", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_each_method_follows_its_reference_alone_and_in_a_mixed_batch(kits, family, runner):
     kit = kits[family]

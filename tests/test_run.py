@@ -92,6 +92,7 @@ def test_finished_rows_are_kept_and_load_no_model(run, out, monkeypatch):
     assert read_lines(out) == lines
 
 
+@pytest.mark.slow
 def test_a_killed_process_resumes(cli, kit, data, out, tmp_path):
     write_lines(data, questions(150))
     flags = ["run", data, "--model", kit.folder, "--max-tokens", "6", "--max-batch", "2", "--output"]
@@ -223,6 +224,7 @@ def test_logged_chat_requests(run, data, out, chat_folder, chat_llm):
     assert lines[0]["token_ids"] == chat_llm.generate(request, max_tokens=6, ignore_eos=True).token_ids
 
 
+@pytest.mark.slow
 def test_memory_is_flat_at_ten_times_the_rows(kit, tmp_path):
     def peak(count):
         rows = ({"id": f"{number:0200}", "prompt": "ab", "note": "x" * 5000} for number in range(count))

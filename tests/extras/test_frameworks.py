@@ -8,6 +8,8 @@ from cases import CONTEXT, QUESTION
 
 from counterpoint.prompts.inline import STOCK_DELIMITERS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def wire(server, library):

@@ -8,6 +8,8 @@ from mauve import compute_mauve
 from sentence_transformers import SentenceTransformer, util
 from transformers import pipeline
 
+pytestmark = pytest.mark.slow
+
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 NLI = "cross-encoder/nli-MiniLM2-L6-H768"
 FEATURES = "distilbert/distilgpt2"

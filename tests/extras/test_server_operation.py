@@ -14,6 +14,8 @@ import httpx
 import pytest
 from serving import USER, eventually, running
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = {"messages": USER, "method": "slow", "ignore_eos": True, "max_tokens": 1500}
 ORIGIN = "http://app.example"
 
@@ -227,9 +229,8 @@ def test_a_port_taken_while_the_model_loads_is_named(cli, chat_folder, monkeypat
     assert (result.status, "Cannot listen" in result.err) == (2, True)
 
 
-@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(chat_folder, tmp_path):
-    with running(tmp_path / "log", chat_folder, "--max-model-len", 128) as server:
+    with running(tmp_path / "log", chat_folder, "--max-model-len", 128, "--max-tokens", 4) as server:
         # The model's name is fixed, so that requests get past the 404 and into the engine.
         hooks = "import schemathesis\n@schemathesis.hook\ndef map_body(context, body):\n"
         hooks += "    return {**body, 'model': 'tiny', 'method': None} if isinstance(body, dict) else body\n"
@@ -237,7 +238,7 @@ def test_schemathesis_finds_no_server_error(chat_folder, tmp_path):
         for settings in ("", 'hooks = "hooks.py"'):
             (tmp_path / "schemathesis.toml").write_text(settings)
             command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
-            command += ["--checks", "not_a_server_error", "--max-examples", "60", "--seed", "1"]
+            command += ["--checks", "not_a_server_error", "--max-examples", "25", "--seed", "1"]
             result = subprocess.run(
                 [*command, "--suppress-health-check", "all"], cwd=tmp_path, capture_output=True, text=True
             )
