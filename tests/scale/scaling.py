@@ -40,13 +40,16 @@ else:
         "kernel_config": {"enable_jit_warmup": False},
     }
 WINDOW = 320
+# Engines in one process share their process groups, which the first to be collected would destroy.
+STARTED = []
 APART = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
 WORDS = ["river", "mill", "north", "Orl", "bridge", "snow", "old", "runs", "past", "the", "seven", "lamp"]
 
 
 def start(folder, dtype="float32", /, **arguments):
     engine = json.loads(json.dumps(ENGINE | arguments))  # vLLM changes what it is given
-    return LLM(folder, backend="vllm", dtype=dtype, max_model_len=WINDOW, engine_args=engine)
+    STARTED.append(LLM(folder, backend="vllm", dtype=dtype, max_model_len=WINDOW, engine_args=engine))
+    return STARTED[-1]
 
 
 def scheduler(llm):

@@ -104,20 +104,6 @@ def test_lgcd_runs_its_adapter_as_a_lora(roomy, own, small):
         roomy.prepare(f"lgcd:base={small.base},rank=40,scope=all")
 
 
-def test_lgcd_is_close_in_half_precision(own, small):
-    def scores(llm, source):
-        request = Request(prompt=text(1, 20), method=f"lgcd:{source},beta=3", max_tokens=1, logprobs=20)
-        return {entry.token_id: entry.contrasted for entry in llm.generate(request).logprobs[0].top}
-
-    wanted = scores(own, f"adapter={small.adapter}")
-
-    def distance(found):
-        return max(abs(wanted[token] - found.get(token, -99)) for token in list(wanted)[:5])
-
-    halved = start(small.folder, "float16", enable_lora=True)
-    assert distance(scores(halved, f"adapter={small.adapter}")) < distance(scores(own, "base=self")) / 10
-
-
 def test_prefixes_are_reused_up_to_a_blocks_edge(roomy, own):
     requests = [
         Request(prompt="q" * size, contrast_prompt="r" * 32, method="cad:alpha=2", max_tokens=6)
@@ -214,6 +200,20 @@ def test_a_pair_too_large_for_the_pool_is_refused_and_the_largest_runs(tight, sm
     ).token_ids
     with pytest.raises(InputError, match="enable_lora"):
         tight.prepare(f"lgcd:adapter={small.adapter}")
+
+
+def test_lgcd_is_close_in_half_precision(own, small):
+    def scores(llm, source):
+        request = Request(prompt=text(1, 20), method=f"lgcd:{source},beta=3", max_tokens=1, logprobs=20)
+        return {entry.token_id: entry.contrasted for entry in llm.generate(request).logprobs[0].top}
+
+    wanted = scores(own, f"adapter={small.adapter}")
+
+    def distance(found):
+        return max(abs(wanted[token] - found.get(token, -99)) for token in list(wanted)[:5])
+
+    halved = start(small.folder, "float16", enable_lora=True)
+    assert distance(scores(halved, f"adapter={small.adapter}")) < distance(scores(own, "base=self")) / 10
 
 
 def test_sliding_windows_stay_exact(tmp_path):
