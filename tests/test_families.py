@@ -146,6 +146,11 @@ def test_a_model_that_drops_keys_by_its_own_rule_equals_generate(family, limit):
     model = tiny.random_model(family, **tiny.LLAMA, **{limit: 12}, ffn_dim=48)
     prompt = torch.tensor([TOKENIZER.encode(PROMPT)])
     expected = model.generate(prompt, max_new_tokens=12, do_sample=False)[0, prompt.shape[1] :]
+    whole, start = (model(input_ids=prompt[:, :size]).logits[:, :3] for size in (6, 3))
+    if not torch.allclose(whole, start, atol=1e-3):  # Moshi sees later tokens in transformers 5.17
+        with pytest.raises(InputError, match="left to right"):
+            LLM(model, TOKENIZER)
+        return
     found = LLM(model, TOKENIZER, max_step_tokens=19).generate(prompt=PROMPT, max_tokens=12)
     assert found.token_ids == expected.tolist()
 
