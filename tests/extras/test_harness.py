@@ -12,6 +12,8 @@ from counterpoint import LLM, Request
 from counterpoint.evaluation import systems
 from counterpoint.evaluation.harness_model import CounterpointLM
 
+pytestmark = pytest.mark.slow
+
 WINDOW = 160
 CHOICE = {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": "label"}
 TASKS = {
@@ -121,7 +123,6 @@ def test_the_command_on_written_answers_and_rolling_text(cli, kit, llm, tasks, t
     assert list(by_system(tmp_path, "write")["plain"]["metrics"]) == ["exact_match"]
 
 
-@pytest.mark.slow
 def test_merges_are_systems(cli, kit, tmp_path):
     data, out = (
         write_lines(tmp_path / "a.jsonl", [{"text": "Some text."}, {"text": "More of it."}]),

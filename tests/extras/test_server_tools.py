@@ -7,6 +7,8 @@ from serving import TOOL_TEMPLATE, USER, running, say, tool_tokenizer
 
 from counterpoint import LLM
 
+pytestmark = pytest.mark.slow
+
 TOKENIZER = tool_tokenizer()
 CITY = {"type": "object", "properties": {"city": {"enum": ["Lyon", "Oslo"]}}, "required": ["city"]}
 TOOLS = [
