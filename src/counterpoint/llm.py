@@ -73,6 +73,7 @@ class LLM:
         max_step_tokens: int = MAX_STEP_TOKENS,
         speculation: bool = True,
         prefix_memory: int | str | None = None,
+        output_memory: int | str = 0,
         backend: Literal["counterpoint", "vllm"] = "counterpoint",
         engine_args: Mapping[str, Any] | None = None,
     ) -> None:
@@ -80,6 +81,7 @@ class LLM:
 
         `max_batch` requests run at once, and one step feeds about `max_step_tokens` tokens.
         `prefix_memory` is how much of `kv_memory` finished requests' caches may keep for reuse.
+        `output_memory` keeps that much of the latest logits, so that requests for one text share them.
         `engine_args` go to vLLM, if that is the `backend`.
         """
         if runner not in typing.get_args(RunnerName):
@@ -91,6 +93,7 @@ class LLM:
             if size is not None and not (isinstance(size, int) and size > 0):
                 raise InputError(f"{name} cannot be {size!r}. Give a positive whole number.")
         prefixes = None if prefix_memory is None else read_size("prefix_memory", prefix_memory, least=0)
+        outputs = read_size("output_memory", output_memory, least=0)
         budget = None if kv_memory is None else read_size("kv_memory", kv_memory)
         settings = LoadSettings(revision, dtype, device, device_map, trust_remote_code)
         self._backend: Backend
@@ -102,6 +105,7 @@ class LLM:
                 "quantization": quantization,
                 "max_step_tokens": max_step_tokens != MAX_STEP_TOKENS,
                 "prefix_memory": prefix_memory is not None,
+                "output_memory": outputs,
             }
             refuse_own_arguments([name for name, given in own_only.items() if given])
             self._backend = start_vllm(model, settings, max_model_len, budget, max_batch, engine_args or {})
@@ -125,6 +129,7 @@ class LLM:
                 max_step_tokens=max_step_tokens,
                 speculation=speculation,
                 prefix_memory=prefixes,
+                output_memory=outputs,
             )
         self._library = self._backend.library
         self._main: Card = self._library.main
@@ -154,7 +159,7 @@ class LLM:
         return self._backend.stats()
 
     def clear_prefixes(self) -> None:
-        """Frees the caches that were kept from finished requests."""
+        """Frees the caches and outputs that were kept from finished requests."""
         self._engine.clear_prefixes()
 
     def prepare(self, method: str | Method) -> int | None:
@@ -249,12 +254,12 @@ class LLM:
 
         def plan(query: Query | TokenQuery) -> Scoring | Exception:
             try:
+                floor = mask_floor if query.mask_floor is None else query.mask_floor
                 if isinstance(query, TokenQuery):
-                    return self._planner.scoring(
-                        _as_request(Request(prompt=""), arguments), query, mask_floor
-                    )
+                    request = Request(prompt="", method=query.method)
+                    return self._planner.scoring(_as_request(request, arguments), query, floor)
                 request = _as_request(query.request, arguments)
-                return self._planner.scoring(request, query.continuations, mask_floor)
+                return self._planner.scoring(request, query.continuations, floor)
             except Exception as error:
                 return error
 

@@ -155,6 +155,7 @@ class Query:
 
     request: Request
     continuations: Sequence[str]
+    mask_floor: float | None = None
 
 
 @dataclass(frozen=True)
@@ -163,6 +164,8 @@ class TokenQuery:
 
     prompt: Sequence[int]
     continuation: Sequence[int]
+    method: str | Method | None = None
+    mask_floor: float | None = None
 
 
 def is_list_of(value: object, kind: type) -> bool:

@@ -22,8 +22,8 @@ def saved_predictions(folder, system):
 def script_answers(monkeypatch, answers):
     """Has each method write the given texts, so that measures can be worked out by hand."""
 
-    def generate(llm, system, requests):
-        return ({"text": text, "tokens": 1} for text in answers[system.method][: len(requests)])
+    def generate(llm, requests):
+        return ({"text": text, "tokens": 1} for text in answers[requests[0].method][: len(requests)])
 
     monkeypatch.setattr(predictions, "_generate", generate)
 

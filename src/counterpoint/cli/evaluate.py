@@ -118,6 +118,12 @@ def evaluate(
     config: Config = None,
     limit: Limit = None,
     retry_errors: Annotated[bool, typer.Option("--retry-errors", help="Run the failed rows again.")] = False,
+    together: Annotated[
+        bool | None,
+        typer.Option(
+            "--together", help="Let a model's systems share their work. Quicker, but none is timed."
+        ),
+    ] = None,
     style: Format = "text",
     *,
     systems: Systems,
@@ -130,7 +136,7 @@ def evaluate(
     ray: flags.Ray,
 ) -> None:
     """Compare methods or models on your data, with error bars and a report."""
-    given = {"data": data, "limit": limit}
+    given = {"data": data, "limit": limit, "together": together}
     for group in (systems, task, measures, files, wording, decoding, loading):
         given |= group.given()
     # Scorers are imported as they are needed, so the whole run is covered.

@@ -14,8 +14,10 @@ from counterpoint.models.runner import Runner
 
 
 class Engine(Loop):
-    def __init__(self, max_batch: int, max_step_tokens: int, prefix_memory: int) -> None:
-        self.scheduler = Scheduler(max_batch, max_step_tokens, prefix_memory)
+    def __init__(
+        self, max_batch: int, max_step_tokens: int, prefix_memory: int, output_memory: int = 0
+    ) -> None:
+        self.scheduler = Scheduler(max_batch, max_step_tokens, prefix_memory, output_memory)
         self.max_batch = max_batch
         self._lock = threading.Lock()
 
@@ -34,6 +36,7 @@ class Engine(Loop):
 
     def clear_prefixes(self) -> None:
         with self._lock:
+            self.scheduler.recall.trim(0)
             while self.scheduler.prefixes.evict():
                 pass
 
@@ -59,14 +62,15 @@ class Engine(Loop):
             if batch := [work for work in batch if work.job not in spoiled]:
                 spoiled |= self._run(runner, batch)
         jobs = [job for job in self.scheduler.running if not job.done]
+        recall = self.scheduler.recall
         while jobs:
             for job in jobs:
                 job.advance()
-            jobs = [job for job in jobs if job.draw]
+            jobs = [job for job in jobs if job.draw or recall.answer(job)]
             resolve([job.draw for job in jobs if job.draw])
+        recall.trim(recall.limit)
 
-    @staticmethod
-    def _run(runner: Runner, batch: list[Work]) -> set[Job]:
+    def _run(self, runner: Runner, batch: list[Work]) -> set[Job]:
         """Returns the jobs whose caches a failure has spoiled."""
         try:
             outputs = runner.run([work.feed for work in batch])
@@ -84,4 +88,5 @@ class Engine(Loop):
             return jobs
         for work, output in zip(batch, outputs, strict=True):
             work.lane.receive(output)
+            self.scheduler.recall.keep(work.lane)
         return set()

@@ -34,7 +34,7 @@ class Job(Task, ABC):
 
     def behind(self) -> list[Lane]:
         """The lanes to feed now. Origins go first, so that their forks can share them."""
-        lanes = [lane for lane in self.waiting_on if lane.uncached]
+        lanes = [lane for lane in self.waiting_on if lane.uncached and not lane.follows]
         origins = [lane.origin for lane in lanes if lane.origin and not lane.cache and lane.origin.uncached]
         return list(dict.fromkeys(origins)) or lanes
 
@@ -46,7 +46,7 @@ class Job(Task, ABC):
     def advance(self) -> None:
         """Runs the algorithm until it needs the model again, or a draw, or ends."""
         try:
-            while not self.behind() and (self.draw is None or self.draw.made):
+            while self._caught_up() and (self.draw is None or self.draw.made):
                 self.draw = None
                 need = next(self._steps)
                 self.waiting_on, self.draw = ((), need) if isinstance(need, Draw) else (need, None)
@@ -57,6 +57,9 @@ class Job(Task, ABC):
         except BaseException:
             self.finish(GenerationError("The request was interrupted."))
             raise
+
+    def _caught_up(self) -> bool:
+        return not any(lane.uncached for lane in self.waiting_on)
 
     def finish(self, error: Exception | None = None) -> None:
         """The caches of a job that ran to its end stay, for the scheduler to keep or free."""

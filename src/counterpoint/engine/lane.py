@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
 from counterpoint.models.runner import Cache, Feed, Output, Runner, Variant
@@ -21,6 +21,9 @@ class Lane:
     lender: Lane | None = None
     """A lane with the same tokens, whose cache this one reads in place of having its own."""
     cache: Cache | None = field(default=None, init=False)
+    follows: bool = field(default=False, init=False)
+    """Another lane is computing what this one asks."""
+    _recalled: bool = field(default=False, init=False)
     _logits: int = field(default=0, init=False)
     _hidden: int = field(default=0, init=False)
     _outputs: list[Output] = field(default_factory=list, init=False)
@@ -35,7 +38,24 @@ class Lane:
         """What was asked for, once the lane has caught up."""
         parts, self._outputs = self._outputs, []
         self._logits = self._hidden = 0
+        self._recalled = self.follows = False
         return Output.joined(parts)
+
+    def peek(self) -> Output:
+        self._outputs = [Output.joined(self._outputs)]
+        return self._outputs[0]
+
+    def recall(self, output: Output) -> None:
+        """Takes what was asked for from elsewhere. Its cache stays behind."""
+        self._outputs, self._recalled = [output], True
+
+    @property
+    def question(self) -> Hashable | None:
+        """All that decides the outputs which are asked for."""
+        if self.lender or not (self._logits or self._hidden):
+            return None
+        text = tuple(self.source), tuple(self.tokens)
+        return self.runner, self.variant, text, self._logits, self._hidden, self.exits
 
     def extended(self, tokens: Sequence[int], *, origin: Lane | None, lender: Lane | None = None) -> Lane:
         """A new lane with further tokens, which shares this one's cache."""
@@ -49,7 +69,7 @@ class Lane:
         if self.cache is not None:
             self.cache.release()
         self.cache = None
-        self._outputs = []
+        self._outputs, self._recalled = [], False
 
     def cut(self, length: int) -> None:
         """Drops the tokens from `length` on."""
@@ -79,6 +99,8 @@ class Lane:
 
     @property
     def uncached(self) -> int:
+        if self._recalled:
+            return 0
         if self.lender:
             return 0 if self._outputs else self._logits
         return len(self.tokens) - self.cached

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from counterpoint.engine.job import Job
 from counterpoint.engine.lane import Lane
 from counterpoint.engine.prefixes import WORTH_REUSING, PrefixStore, shared_length
+from counterpoint.engine.recall import Recall
 from counterpoint.errors import InputError
 from counterpoint.models.runner import Feed
 
@@ -20,10 +21,13 @@ class Work(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, max_batch: int, max_step_tokens: int, prefix_memory: int) -> None:
+    def __init__(
+        self, max_batch: int, max_step_tokens: int, prefix_memory: int, output_memory: int = 0
+    ) -> None:
         self.max_batch = max_batch
         self.max_step_tokens = max_step_tokens
         self.prefixes = PrefixStore(prefix_memory)
+        self.recall = Recall(output_memory)
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []  # oldest first
         self.preemptions = 0
@@ -31,6 +35,7 @@ class Scheduler:
         self._full = False
 
     def plan(self) -> list[Work]:
+        self.recall.begin_step(self.running)
         self._make_room()
         work: list[Work] = []
         allowance = self.max_step_tokens
@@ -92,6 +97,7 @@ class Scheduler:
             else:
                 job.load = min(len(self.running) + len(self.waiting), self.max_batch)
                 job.advance()
+                self.recall.assign(job)
             if not job.done:
                 if self._reserve(job):
                     self.running.append(self.waiting.popleft())

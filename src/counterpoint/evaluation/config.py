@@ -140,6 +140,7 @@ class Comparison(Settings):
     conflicting: str | None = None
     agreeing: str | None = None
     method_files: Names = Field(default_factory=list)
+    together: bool = False
 
 
 class Evaluation(Settings):

@@ -13,7 +13,7 @@ from counterpoint.evaluation.measures.own import add_own, load_metric
 from counterpoint.evaluation.measures.tools import Tools
 from counterpoint.evaluation.predictions import predict
 from counterpoint.evaluation.results import Results, check_comparison
-from counterpoint.evaluation.systems import Stage, in_loading_order, ready_systems
+from counterpoint.evaluation.systems import Stage, by_models, in_loading_order, ready_systems
 from counterpoint.evaluation.tasks import load_task
 from counterpoint.models.hub import locate, read_config
 from counterpoint.models.loading import choose_device
@@ -47,11 +47,15 @@ def evaluate(
             read_config(locate(getattr(scorers, SCORER_MODELS[name])), None, False)
         asks = {(task.dataset, system.name): task.asks(system) for task in tasks for system in systems}
 
-        stage = Stage(output, cluster)
+        stage = Stage(output, cluster, comparison.together)
+        groups = by_models(systems) if stage.together else [[own] for own in in_loading_order(systems)]
         done = {
-            (dataset, system.name): predict(dataset, system, asks[dataset, system.name], stage, retry_errors)
-            for system in in_loading_order(systems)
+            (dataset, cell.system.name): cell
+            for group in groups
             for dataset in measures
+            for cell in predict(
+                dataset, [(own, asks[dataset, own.name]) for own in group], stage, retry_errors
+            )
         }
         stage.clear()
         cells: list[Cell] = [done[key] for key in asks]

@@ -1,7 +1,7 @@
 """Asks a system what is not yet on disk, and saves each answer as it comes."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import islice
@@ -24,44 +24,81 @@ from counterpoint.llm import LLM
 from counterpoint.request import Query, Request, TokenQuery
 
 CONFIDENCE_BINS = 20
+Item = tuple[System, Ask]
+
+
+class Ledger:
+    """One system's predictions on one data set.
+
+    Each is saved under its system's identity and its request, so no edit leaves it stale.
+    """
+
+    def __init__(
+        self, dataset: Dataset, system: System, asks: Sequence[Ask | str], folder: Path, retry_errors: bool
+    ) -> None:
+        self.dataset, self.system, self.asks = dataset, system, asks
+        settings = system.model_dump(
+            include={"options", "template", "topic", "chat", "no_context", "mask_floor"}
+        )
+        name = file_name(system.method, [identity(system), dataset.task, _given(settings)])
+        self.file = Path("predictions") / dataset.name.replace("/", "_") / f"{name}.jsonl"
+        self._journal = Journal(folder / self.file)
+        self._saved = {
+            line.get("key"): line for line in self._journal if not (retry_errors and line.get("error"))
+        }
+        self._keys = [
+            None if isinstance(ask, str) else digest([str(row.id), _given(asdict(ask))])
+            for row, ask in zip(dataset.rows, asks, strict=True)
+        ]
+
+    def lacks(self, index: int) -> bool:
+        return self._keys[index] is not None and self._keys[index] not in self._saved
+
+    def save(self, index: int, answer: Prediction) -> None:
+        key = self._keys[index]
+        self._saved[key] = {"id": self.dataset.rows[index].id, **answer, "key": key}
+        self._journal.append(self._saved[key])
+
+    def cell(self) -> Cell:
+        pairs = zip(self._keys, self.asks, strict=True)
+        predictions = [self._saved[key] if key else {"error": ask} for key, ask in pairs]
+        return Cell(self.dataset, self.system, predictions, self.file.as_posix())
 
 
 def predict(
-    dataset: Dataset, system: System, asks: Sequence[Ask | str], stage: Stage, retry_errors: bool
-) -> Cell:
-    """A prediction is saved under its system's identity and its request, so no edit leaves it stale."""
-    settings = system.model_dump(include={"options", "template", "topic", "chat", "no_context", "mask_floor"})
-    name = file_name(system.method, [identity(system), dataset.task, _given(settings)])
-    file = Path("predictions") / dataset.name.replace("/", "_") / f"{name}.jsonl"
-    journal = Journal(stage.folder / file)
-    saved = {line.get("key"): line for line in journal if not (retry_errors and line.get("error"))}
-    keys = [
-        None if isinstance(ask, str) else digest([str(row.id), _given(asdict(ask))])
-        for row, ask in zip(dataset.rows, asks, strict=True)
+    dataset: Dataset, asks: Sequence[tuple[System, Sequence[Ask | str]]], stage: Stage, retry_errors: bool
+) -> list[Cell]:
+    """The systems share their models, and go through the rows side by side."""
+    ledgers = [Ledger(dataset, system, own, stage.folder, retry_errors) for system, own in asks]
+    # Two names for one system share a file, and so their predictions.
+    writers = {ledger.file: ledger for ledger in ledgers}
+    missing = [
+        (ledger, index)
+        for index in range(len(dataset.rows))
+        for ledger in writers.values()
+        if ledger.lacks(index)
     ]
-    missing = [index for index, key in enumerate(keys) if key and key not in saved]
     if missing:
-        answers = stage.ask(
-            system, partial(_answer, system, dataset.task), [asks[index] for index in missing]
-        )
-        label, total = f"{dataset.name}, {system.name}", len(asks)
-        for answer, index in zip(
+        items = [(ledger.system, ledger.asks[index]) for ledger, index in missing]
+        systems = [system for system, _ in asks]
+        answers = stage.ask(systems, partial(_answer, dataset.task, not stage.together), items)
+        label = f"{dataset.name}, {systems[0].name if len(systems) == 1 else f'{len(systems)} systems'}"
+        total = len(dataset.rows) * len(writers)
+        for answer, (ledger, index) in zip(
             with_progress(answers, label, total, total - len(missing)), missing, strict=True
         ):
-            saved[keys[index]] = line = {"id": dataset.rows[index].id, **answer, "key": keys[index]}
-            journal.append(line)
-    predictions = [saved[key] if key else {"error": ask} for key, ask in zip(keys, asks, strict=True)]
-    return Cell(dataset, system, predictions, file.as_posix())
+            ledger.save(index, answer)
+    return [replace(writers[ledger.file].cell(), system=ledger.system) for ledger in ledgers]
 
 
-def _answer(system: System, task: str, llm: LLM, asks: Sequence[Ask]) -> Iterator[Prediction]:
-    window = llm.prepare(system.method) or DEFAULT_WINDOW
-    wanted = [_for_model(ask, llm, task) for ask in asks]
-    generates = isinstance(wanted[0], Request)
+def _answer(task: str, timed: bool, llm: LLM, items: Sequence[Item]) -> Iterator[Prediction]:
+    windows = {spec: llm.prepare(spec) or DEFAULT_WINDOW for spec in {system.method for system, _ in items}}
+    wanted = [(system, _for_model(ask, llm, task, system.method)) for system, ask in items]
+    generates = isinstance(wanted[0][1], Request)
     last = time.perf_counter()
-    for answer in _generate(llm, system, wanted) if generates else _score(llm, system, wanted, window):
+    for answer in _generate(llm, [ask for _, ask in wanted]) if generates else _score(llm, wanted, windows):
         now = time.perf_counter()
-        yield answer | {"seconds": now - last}
+        yield answer | ({"seconds": now - last} if timed else {})
         last = now
 
 
@@ -72,11 +109,12 @@ def _given(value: Any) -> Any:
     return value
 
 
-def _for_model(ask: Any, llm: LLM, task: str) -> Any:
+def _for_model(ask: Any, llm: LLM, task: str, method: str) -> Any:
     if isinstance(ask, Query):
-        return replace(ask, request=_for_model(ask.request, llm, task))
+        return replace(ask, request=_for_model(ask.request, llm, task, method))
     if not isinstance(ask, Request):
         return ask
+    ask = replace(ask, method=method)
     if ask.prompt is None and ask.chat is not False and llm.tokenizer.chat_template:
         # The context methods turn thinking off, and the systems must differ by their methods alone.
         return replace(
@@ -85,8 +123,8 @@ def _for_model(ask: Any, llm: LLM, task: str) -> Any:
     return replace(ask, first_line=True) if task == "qa" and ask.first_line is None else ask
 
 
-def _generate(llm: LLM, system: System, requests: Sequence[Request]) -> Iterator[Prediction]:
-    for completion in llm.generate_each(requests, method=system.method, trace=True):
+def _generate(llm: LLM, requests: Sequence[Request]) -> Iterator[Prediction]:
+    for completion in llm.generate_each(requests, trace=True):
         if completion.error:
             yield {"error": completion.error}
         else:
@@ -97,18 +135,21 @@ def _generate(llm: LLM, system: System, requests: Sequence[Request]) -> Iterator
             yield fields | {"tokens": len(completion.token_ids), "confidences": _histogram(confidences)}
 
 
-def _score(llm: LLM, system: System, asks: Sequence[Query | WholeText], window: int) -> Iterator[Prediction]:
-    def queries(ask: Query | WholeText) -> Sequence[Query | TokenQuery]:
+def _score(
+    llm: LLM, items: Sequence[tuple[System, Query | WholeText]], windows: Mapping[str, int]
+) -> Iterator[Prediction]:
+    def queries(system: System, ask: Query | WholeText) -> Sequence[Query | TokenQuery]:
         if isinstance(ask, Query):
-            return [ask]
-        return rolling_windows(
-            llm.tokenizer.encode(ask.text, add_special_tokens=False, verbose=False), window
-        )
+            return [replace(ask, mask_floor=system.mask_floor)]
+        tokens = llm.tokenizer.encode(ask.text, add_special_tokens=False, verbose=False)
+        return [
+            replace(window, method=system.method, mask_floor=system.mask_floor)
+            for window in rolling_windows(tokens, windows[system.method])
+        ]
 
-    flat = (query for ask in asks for query in queries(ask))
-    results = llm.score_each(flat, method=system.method, mask_floor=system.mask_floor)
-    for ask in asks:
-        parts = list(islice(results, len(queries(ask))))
+    results = llm.score_each(query for item in items for query in queries(*item))
+    for system, ask in items:
+        parts = list(islice(results, len(queries(system, ask))))
         if error := next((part for part in parts if isinstance(part, Exception)), None):
             yield {"error": describe(error)}
             continue

@@ -98,7 +98,8 @@ def _figures(cell: Cell, rows: Sequence[int]) -> Figures:
 def _result(cell: Cell, figures: Figures, comparison: Comparison) -> dict[str, Any]:
     done = [prediction for _, _, prediction in cell.answers()]
     errors = [prediction["error"] for prediction in cell.predictions if prediction.get("error")]
-    seconds = sum(prediction.get("seconds", 0) for prediction in done)
+    timed = [prediction for prediction in done if "seconds" in prediction]
+    seconds = sum(prediction["seconds"] for prediction in timed)
     return {
         "dataset": cell.dataset.name,
         "task": cell.dataset.task,
@@ -110,7 +111,7 @@ def _result(cell: Cell, figures: Figures, comparison: Comparison) -> dict[str, A
         "first_error": errors[0] if errors else None,
         "cut_off": sum(prediction.get("finish_reason") == "length" for prediction in done),
         "unparsed": dict(cell.unparsed),
-        "tokens_per_second": sum(prediction["tokens"] for prediction in done) / seconds if seconds else None,
+        "tokens_per_second": sum(prediction["tokens"] for prediction in timed) / seconds if seconds else None,
         "predictions": cell.file,
         **figures.record(),
         "groups": [

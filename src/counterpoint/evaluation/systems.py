@@ -3,6 +3,7 @@
 import gc
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,9 @@ from counterpoint.methods import LGCD, Plain, load_methods, parse_method
 from counterpoint.planning import outline_branches
 from counterpoint.scale.cluster import Answer, Assignment, Cluster
 from counterpoint.scale.vllm.launch import loading_for
+
+# Drafts would make methods ask different things of one text, and most of a batch only waits for its leaders.
+TOGETHER = {"output_memory": "1GB", "prefix_memory": "1GB", "speculation": False, "max_batch": 192}
 
 
 def ready_systems(evaluation: Evaluation) -> tuple[list[System], System]:
@@ -80,13 +84,17 @@ def file_name(name: str, content: object) -> str:
     return f"{re.sub(r'[^A-Za-z0-9.=-]+', '_', name).strip('._')[:60]}-{digest(content)[:10]}"
 
 
-def in_loading_order(systems: Sequence[System]) -> list[System]:
-    """Systems that share their models stand together."""
+def by_models(systems: Sequence[System]) -> list[list[System]]:
+    """Groups the systems that share their models."""
     keys = [_models_of(system) for system in systems]
-    return [
-        system
-        for _, system in sorted(zip(map(keys.index, keys), systems, strict=True), key=lambda pair: pair[0])
-    ]
+    groups = defaultdict(list)
+    for key, system in zip(keys, systems, strict=True):
+        groups[keys.index(key)].append(system)
+    return list(groups.values())
+
+
+def in_loading_order(systems: Sequence[System]) -> list[System]:
+    return [system for group in by_models(systems) for system in group]
 
 
 def _models_of(system: System) -> object:
@@ -100,16 +108,21 @@ class Stage:
 
     folder: Path
     cluster: Cluster | None = None
+    together: bool = False
     _models: object = None
     _llm: LLM | None = None
 
-    def ask(self, system: System, answer: Answer, items: Sequence[Any]) -> Iterator[Any]:
+    def ask(self, systems: Sequence[System], answer: Answer, items: Sequence[Any]) -> Iterator[Any]:
+        """The systems share their models."""
         if self.cluster:
-            return self.cluster.spread(Assignment(*self._arguments(system), [system.method], answer), items)
-        return iter(answer(self.load(system), items))
+            specs = [system.method for system in systems]
+            return self.cluster.spread(Assignment(*self._arguments(systems[0]), specs, answer), items)
+        return iter(answer(self.load(systems[0]), items))
 
     def _arguments(self, system: System) -> tuple[str, dict[str, Any]]:
         model, loading = system.model, loading_for([system.method], system.loading)
+        if self.together and loading.get("backend") != "vllm":
+            loading = TOGETHER | loading
         if system.merge:
             name = file_name(system.merge.method, {**identity(system), "method": None})
             model = merged_model(

@@ -84,6 +84,10 @@ class Output:
     exits: tuple[Tensor, ...] = ()  # each [positions, head size]
     hidden: Tensor | None = None  # [positions, hidden size]
 
+    @property
+    def size(self) -> int:
+        return sum(tensor.nbytes for tensor in (self.logits, *self.exits, self.hidden) if tensor is not None)
+
     def split(self) -> list[Output]:
         """The logits and exits of each position."""
         if len(self.logits) == 1:

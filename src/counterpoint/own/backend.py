@@ -18,11 +18,12 @@ class OwnBackend(Backend):
         max_step_tokens: int,
         speculation: bool,
         prefix_memory: int | None,
+        output_memory: int,
     ) -> None:
         self.library = library
         self.planner = OwnPlanner(library, speculation=speculation)
         prefixes = library.default_prefix_memory() if prefix_memory is None else prefix_memory
-        self.engine = Engine(max_batch, max_step_tokens, prefixes)
+        self.engine = Engine(max_batch, max_step_tokens, prefixes, output_memory)
 
     def runners(self) -> dict[str, RunnerChoice]:
         models = self.library.models
