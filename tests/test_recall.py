@@ -23,7 +23,9 @@ def test_every_method_gives_its_own_result(kit, llm, settings):
     shared = sharing(kit, **settings)
     specs = [spec for spec in SPECS if "runner" not in settings or "shared" not in spec]
     requests = [Request(QUESTION, context=CONTEXT, method=kit.spec(spec), **SHORT) for spec in specs]
-    requests += [Request(QUESTION, context=CONTEXT, method=spec, beams=3, **SHORT) for spec in ("cad", "adacad")]
+    requests += [
+        Request(QUESTION, context=CONTEXT, method=spec, beams=3, **SHORT) for spec in ("cad", "adacad")
+    ]
     assert [own.token_ids for own in shared.generate(requests)] == [
         own.token_ids for own in llm.generate(requests)
     ]
@@ -60,7 +62,9 @@ def test_answers_share_every_step_until_they_part(kit):
 
 def test_a_follower_goes_on_when_its_leader_is_cancelled(kit, llm):
     shared = sharing(kit)
-    leader, follower = (shared.stream(QUESTION, context=CONTEXT, max_tokens=40, ignore_eos=True) for _ in "ab")
+    leader, follower = (
+        shared.stream(QUESTION, context=CONTEXT, max_tokens=40, ignore_eos=True) for _ in "ab"
+    )
     next(iter(leader))
     leader.close()
     assert "".join(follower) == llm.generate(QUESTION, context=CONTEXT, max_tokens=40, ignore_eos=True).text

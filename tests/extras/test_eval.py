@@ -112,7 +112,7 @@ def test_only_what_changed_is_generated_again(evaluate, data, out, tmp_path, mon
         LLM,
         "generate_each",
         lambda llm, requests, **more: (
-            asked.append((more["method"], len(requests))) or generate(llm, requests, **more)
+            asked.append((requests[0].method, len(requests))) or generate(llm, requests, **more)
         ),
     )
     (code := tmp_path / "mine.py").write_text(OWN_METHODS)

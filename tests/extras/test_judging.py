@@ -188,3 +188,12 @@ def test_a_sheet_holds_characters_that_xml_cannot(cli, evaluate, out, tmp_path, 
     evaluate("language")
     assert cli("sheet", out, "--output", tmp_path / "a.xlsx").status == 0
     assert load_workbook(tmp_path / "a.xlsx").active["D2"].value == "a\ufffd"
+
+
+def test_a_schema_makes_even_a_random_judge_readable(evaluate, out, server):
+    judge = ["--judge-url", f"{server.url}/v1", "--judge-model", "gpt-3.5-turbo", "--rubric", "Be brief."]
+    flags = [*judge, "--measure", "judge", "--limit", 1, "--max-tokens", 2]
+    evaluate(*flags)
+    assert by_system(out)["cad"]["unparsed"] == {"judge": 2}
+    evaluate(*flags, "--judge-schema")
+    assert by_system(out)["cad"]["unparsed"] == {"judge": 0}

@@ -35,6 +35,9 @@ class Systems(flags.Group):
     baseline: Annotated[
         str | None, typer.Option(help="The system to compare with. By default the first plain.")
     ] = None
+    also_against: Annotated[
+        list[str] | None, typer.Option(help="Also give the differences from this system. Repeatable.")
+    ] = None
     group_by: Annotated[list[str] | None, typer.Option(help="Also report by this column. Repeatable.")] = None
     mask_floor: Annotated[
         float | None,
@@ -54,6 +57,9 @@ class TaskFlags(flags.Group):
         task_flag("By default it is known from the columns."),
     ] = None
     skip: Annotated[int | None, task_flag("Pass over this many rows first.")] = None
+    text_chars: Annotated[int | None, task_flag("Likelihood: score this many characters of each text.")] = (
+        None
+    )
     no_context: Annotated[bool | None, task_flag("Ask without the rows' contexts.", "--no-context")] = None
     examples: Annotated[
         str | None, task_flag("Multiple choice: a file of solved questions to show first.")
@@ -96,6 +102,10 @@ class Measures(flags.Group):
         str | None, scorer_flag("An OpenAI-compatible base URL. Its key is read from COUNTERPOINT_JUDGE_KEY.")
     ] = None
     judge_model: Annotated[str | None, scorer_flag("The model to ask there.")] = None
+    judge_schema: Annotated[
+        bool | None,
+        scorer_flag("Bind its replies to a JSON schema, as a small judge needs.", "--judge-schema"),
+    ] = None
     judge_workers: Annotated[int | None, scorer_flag("How many questions it gets at once. Default 4.")] = None
     rubric: Annotated[str | None, scorer_flag("What the judge should prefer.")] = None
     rubric_file: Annotated[Path | None, scorer_flag("The same, from a text file.")] = None

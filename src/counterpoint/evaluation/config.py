@@ -20,8 +20,9 @@ Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance
 
 # YAML would read these keys' values as numbers, dates or truth values: 1.10 as 1.1, 007 as 7, no as false.
 _TEXT_KEYS = (
-    "name", "model", "revision", "base", "baseline", "path", "data", "sheet", "subset", "split", "columns",
-    "group_by", "conflicting", "agreeing", "topic", "stop", "rubric", "judge_model", "encoding",
+    "name", "model", "revision", "base", "baseline", "also_against", "path", "data", "sheet", "subset",
+    "split", "columns", "group_by", "conflicting", "agreeing", "topic", "stop", "rubric", "judge_model",
+    "encoding",
 )  # fmt: skip
 OPTION_KEYS = tuple(
     name for name in DecodingOptions.model_fields if name not in ("trace", "trace_top", "logprobs")
@@ -61,6 +62,7 @@ class DataSettings(Prompting):
     task: TaskName | None = None
     limit: int | None = Field(default=None, ge=1)
     skip: int = Field(default=0, ge=0)
+    text_chars: int | None = Field(default=None, ge=1)
     measures: Names | None = None
     examples: str | None = None
     shots: int | None = Field(default=None, ge=0)
@@ -127,6 +129,7 @@ class Scorers(Settings):
     mauve_model: str = "openai-community/gpt2-large"
     judge_url: str | None = None
     judge_model: str | None = None
+    judge_schema: bool = False
     judge_workers: int = Field(default=4, ge=1, le=256)
     rubric: str = (
         "Prefer the answer that is more factually correct, then the one that is more complete and clear."
@@ -136,6 +139,7 @@ class Scorers(Settings):
 
 class Comparison(Settings):
     baseline: str | None = None
+    also_against: Names = Field(default_factory=list)
     group_by: Names = Field(default_factory=list)
     conflicting: str | None = None
     agreeing: str | None = None

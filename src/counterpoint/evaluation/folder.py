@@ -22,6 +22,7 @@ OWN_FILES = (
     "table.csv",
     "table.md",
     "table.tex",
+    "summary.md",
     "predictions",
     "cache",
 )

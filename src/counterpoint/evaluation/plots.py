@@ -3,7 +3,6 @@
 import base64
 import io
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +11,8 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from counterpoint.evaluation import intervals
 from counterpoint.evaluation.cells import Cell
+from counterpoint.evaluation.measures.diagnostics import by_step
 from counterpoint.evaluation.results import Results
 from counterpoint.evaluation.tables import AVERAGE, label
 
@@ -25,7 +24,6 @@ STYLE: Any = {
     "svg.hashsalt": "counterpoint",
 }
 MAX_LABEL = 60
-LEAST_ROWS_AT_STEP = 3
 
 
 @dataclass(frozen=True)
@@ -68,14 +66,7 @@ def _weights(cells: Sequence[Cell]) -> Iterator[Plot]:
     for dataset in dict.fromkeys(cell.dataset for cell in cells):
         figure, axes = _figure(3)
         for cell in (cell for cell in cells if cell.dataset is dataset):
-            weights = defaultdict(list)
-            for _, _, prediction in cell.answers():
-                for position, step in enumerate(prediction.get("trace") or [], 1):
-                    if step["weight"] is not None:
-                        weights[position].append(step["weight"])
-            least = min(LEAST_ROWS_AT_STEP, len(dataset.rows))
-            means = {at: intervals.mean(np.array(own)) for at, own in weights.items() if len(own) >= least}
-            if means:
+            if means := by_step(cell, "weight"):
                 axes.plot(
                     list(means), [own.value for own in means.values()], ".-", label=_name(cell.system.name)
                 )

@@ -39,6 +39,7 @@ def write_report(folder: Path, cells: Sequence[Cell], results: Results) -> None:
     overview = tables.overview(results, with_intervals=True)
     write_text(folder / "table.csv", tables.as_csv(results))
     write_text(folder / "table.md", tables.as_markdown(overview))
+    write_text(folder / "summary.md", tables.as_summary(results))
     write_text(folder / "table.tex", tables.as_latex(overview))
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True

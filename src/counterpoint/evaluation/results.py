@@ -7,21 +7,23 @@ from importlib.metadata import version
 from typing import Any
 
 from counterpoint.errors import InputError
-from counterpoint.evaluation.cells import Cell, Dataset, Metric
+from counterpoint.evaluation.cells import Cell, Dataset, Metric, Preference
 from counterpoint.evaluation.config import Comparison
 from counterpoint.evaluation.intervals import Estimate, combined
-from counterpoint.evaluation.measures.diagnostics import RHO
+from counterpoint.evaluation.measures.diagnostics import RHO, by_step
 
 FORMAT_VERSION = 1
 MAX_GROUPS = 200
 NO_DIFFERENCE = "no clear difference"
 Results = dict[str, Any]
+Differences = dict[Metric, Estimate]
 
 
 @dataclass
 class Figures:
     estimates: dict[Metric, Estimate] = field(default_factory=dict)
-    differences: dict[Metric, Estimate] = field(default_factory=dict)
+    differences: Differences = field(default_factory=dict)
+    also_against: dict[str, Differences] = field(default_factory=dict)
 
     def record(self) -> dict[str, Any]:
         values = self.estimates.items()
@@ -29,11 +31,13 @@ class Figures:
             "metrics": {metric.name: own.value for metric, own in values if not metric.diagnostic},
             "diagnostics": {metric.name: own.value for metric, own in values if metric.diagnostic},
             "intervals": {metric.name: vars(own) for metric, own in values},
-            "differences": {
-                metric.name: vars(own) | {"verdict": verdict(metric, own)}
-                for metric, own in self.differences.items()
-            },
+            "differences": _with_verdicts(self.differences),
+            "also_against": {name: _with_verdicts(own) for name, own in self.also_against.items()},
         }
+
+
+def _with_verdicts(differences: Differences) -> dict[str, Any]:
+    return {metric.name: vars(own) | {"verdict": verdict(metric, own)} for metric, own in differences.items()}
 
 
 def verdict(metric: Metric, difference: Estimate) -> str:
@@ -72,6 +76,15 @@ def groups(dataset: Dataset, column: str) -> dict[str, list[int]]:
 
 def summarise(cells: Sequence[Cell], baseline: str, comparison: Comparison) -> Results:
     figures = {cell: _figures(cell, range(len(cell.dataset.rows))) for cell in cells}
+    for other in (cell for cell in cells if cell.system.name in comparison.also_against):
+        for cell in (cell for cell in cells if cell.dataset is other.dataset and cell is not other):
+            found = _differences(cell, other, range(len(cell.dataset.rows)))
+            # The judge has compared each system with the baseline alone.
+            figures[cell].also_against[other.system.name] = {
+                metric: own
+                for metric, own in found.items()
+                if not isinstance(cell.columns[metric], Preference)
+            }
     metrics = dict.fromkeys(metric for cell in cells for metric in cell.columns)
     return {
         "format_version": FORMAT_VERSION,
@@ -85,14 +98,19 @@ def summarise(cells: Sequence[Cell], baseline: str, comparison: Comparison) -> R
 
 
 def _figures(cell: Cell, rows: Sequence[int]) -> Figures:
-    figures = Figures()
-    for metric, column in cell.columns.items():
-        if estimate := column.estimate(metric, rows):
-            figures.estimates[metric] = estimate
-        other = cell.baseline and cell.baseline.columns.get(metric)
-        if other and (difference := column.difference(metric, other, rows)):
-            figures.differences[metric] = difference
-    return figures
+    estimates = {metric: column.estimate(metric, rows) for metric, column in cell.columns.items()}
+    return Figures(
+        {metric: own for metric, own in estimates.items() if own},
+        _differences(cell, cell.baseline, rows) if cell.baseline else {},
+    )
+
+
+def _differences(cell: Cell, other: Cell, rows: Sequence[int]) -> Differences:
+    shared = (metric for metric in cell.columns if metric in other.columns)
+    found = {
+        metric: cell.columns[metric].difference(metric, other.columns[metric], rows) for metric in shared
+    }
+    return {metric: own for metric, own in found.items() if own}
 
 
 def _result(cell: Cell, figures: Figures, comparison: Comparison) -> dict[str, Any]:
@@ -114,6 +132,7 @@ def _result(cell: Cell, figures: Figures, comparison: Comparison) -> dict[str, A
         "tokens_per_second": sum(prediction["tokens"] for prediction in timed) / seconds if seconds else None,
         "predictions": cell.file,
         **figures.record(),
+        "divergence_by_step": [vars(own) for own in by_step(cell, "divergence").values()],
         "groups": [
             {"column": column, "value": value, "rows": len(rows), **_figures(cell, rows).record()}
             for column in comparison.group_by
@@ -138,7 +157,9 @@ def _averages(figures: dict[Cell, Figures]) -> list[dict[str, Any]]:
     for name in dict.fromkeys(cell.system.name for cell in figures):
         mine = [own for cell, own in figures.items() if cell.system.name == name]
         average = Figures(
-            averaged([own.estimates for own in mine]), averaged([own.differences for own in mine])
+            averaged([own.estimates for own in mine]),
+            averaged([own.differences for own in mine]),
+            {other: averaged([own.also_against[other] for own in mine]) for other in mine[0].also_against},
         )
         if average.estimates:
             averages.append({"system": name, **average.record()})

@@ -33,6 +33,8 @@ def ready_systems(evaluation: Evaluation) -> tuple[list[System], System]:
         loading_for([system.method], system.loading)
         if system.merge:
             check_mergekit()
+    for name in evaluation.comparison.also_against:
+        find_baseline(systems, name)
     return systems, find_baseline(systems, evaluation.comparison.baseline)
 
 

@@ -13,6 +13,8 @@ from counterpoint.evaluation.results import NO_DIFFERENCE, Results
 
 Entry = Mapping[str, Any]
 AVERAGE = "average"
+SHOWN_STEPS = (1, 2, 3, 4, 5, 10, 20)
+PLAIN_NUMBER = {"fraction": False}
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ def span(estimate: Entry, measure: Entry, sign: str = "") -> str:
     if estimate["low"] is None:
         return "too few rows"
     return f"{number(estimate['low'], measure, sign)} to {number(estimate['high'], measure, sign)}"
+
+
+def with_span(estimate: Entry | None, measure: Entry, sign: str = "") -> str:
+    return f"{number(estimate['value'], measure, sign)} ({span(estimate, measure, sign)})" if estimate else ""
 
 
 def label(measure: Entry) -> str:
@@ -68,9 +74,7 @@ def _grid(results: Results) -> tuple[list[str], Iterator[tuple[Entry, str, list[
 
 def overview(results: Results, *, with_intervals: bool) -> Table:
     def shown(own: Entry | None, measure: Entry) -> str:
-        if own is None:
-            return ""
-        return number(own["value"], measure) + (f" ({span(own, measure)})" if with_intervals else "")
+        return with_span(own, measure) if with_intervals or not own else number(own["value"], measure)
 
     names, grid = _grid(results)
     rows = [
@@ -81,6 +85,7 @@ def overview(results: Results, *, with_intervals: bool) -> Table:
 
 def details(title: str, entries: Sequence[Entry], results: Results) -> Table:
     rows = []
+    others = list(dict.fromkeys(other for entry in entries for other in entry["also_against"]))
     for name, measure in results["measures"].items():
         for entry in (entry for entry in entries if name in entry["intervals"]):
             own, change = entry["intervals"][name], entry["differences"].get(name)
@@ -91,12 +96,27 @@ def details(title: str, entries: Sequence[Entry], results: Results) -> Table:
                     span(change, measure, "+"),
                     change["verdict"],
                 ]
+            versus += [
+                with_span(entry["also_against"].get(other, {}).get(name), measure, "+") for other in others
+            ]
             rows.append(
                 [label(measure), entry["system"], number(own["value"], measure), span(own, measure), *versus]
             )
-    return Table(
-        title, ["measure", "system", "value", "95% interval", "difference", "95% interval", ""], rows, 2
-    )
+    header = ["measure", "system", "value", "95% interval", "difference", "95% interval", ""]
+    return Table(title, header + [f"less {other}" for other in others], rows, 2)
+
+
+def divergences(results: Results) -> Table:
+    rows = [
+        [
+            entry["dataset"],
+            entry["system"],
+            *(with_span(steps[at - 1], PLAIN_NUMBER) if at <= len(steps) else "" for at in SHOWN_STEPS),
+        ]
+        for entry in results["results"]
+        if entry["task"] in ("summary", "long") and (steps := entry["divergence_by_step"])
+    ]
+    return Table("JSD between the branches, by step", ["data set", "system", *map(str, SHOWN_STEPS)], rows, 2)
 
 
 def costs(results: Results) -> Table:
@@ -125,12 +145,16 @@ def all_details(results: Results) -> Iterator[Table]:
     if results["averages"]:
         yield details("Average over data sets", results["averages"], results)
     if gaps := results["sensitivity"]:
-        plain = {"fraction": False}
         title = (
             f"Sensitivity: rank correlation on {gaps[0]['agreeing']}, less that on {gaps[0]['conflicting']}"
         )
-        rows = [[gap["system"], number(gap["value"], plain, "+"), span(gap, plain, "+")] for gap in gaps]
+        rows = [
+            [gap["system"], number(gap["value"], PLAIN_NUMBER, "+"), span(gap, PLAIN_NUMBER, "+")]
+            for gap in gaps
+        ]
         yield Table(title, ["system", "gap", "95% interval"], rows, 1)
+    if (by_step := divergences(results)).rows:
+        yield by_step
     yield costs(results)
 
 
@@ -153,9 +177,20 @@ def findings(results: Results) -> list[str]:
     return sentences
 
 
+def _escaped(text: str) -> str:
+    return re.sub(r"[\\|*_`<>\[\]&]", r"\\\g<0>", " ".join(text.split()))
+
+
+def as_summary(results: Results) -> str:
+    """Every figure in Markdown. It leaves out the warnings, since they may quote a row."""
+    parts = [f"Differences are from {_escaped(results['baseline'])}, and paired by row.\n"]
+    parts += [f"## {_escaped(table.title)}\n\n{as_markdown(table)}" for table in all_details(results)]
+    return "\n".join(parts)
+
+
 def as_markdown(table: Table) -> str:
     def escaped(cells: Sequence[str]) -> list[str]:
-        return [re.sub(r"[\\|*_`<>\[\]&]", r"\\\g<0>", " ".join(cell.split())) for cell in cells]
+        return list(map(_escaped, cells))
 
     text = tabulate(map(escaped, table.rows), escaped(table.header), "pipe", disable_numparse=True)
     return f"{text}\n"

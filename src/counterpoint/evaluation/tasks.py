@@ -148,6 +148,10 @@ def load_task(settings: DataSettings) -> Task:
         raise InputError("--shots needs a file of solved questions. Give it as --examples.")
     if not (rows := list(islice(rows, settings.skip, stop))):
         raise InputError(f"{source.name} has no rows after the first {settings.skip}. Lower --skip.")
+    if settings.text_chars:
+        if task != "likelihood":
+            raise InputError(f"--text-chars is for likelihood, and {source.name} is {task}.")
+        rows = [replace(row, text=given_text(row)[: settings.text_chars]) for row in rows]
     if task == "qa":
         _warn_of_joined_answers(rows, settings)
         _warn_of_labels(rows)

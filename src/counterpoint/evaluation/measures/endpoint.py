@@ -22,13 +22,26 @@ def question(instruction: str, material: Mapping[str, str]) -> Inputs:
     return instruction, json.dumps(material, ensure_ascii=False, indent=1)
 
 
-def ask(tools: Tools, questions: Sequence[Inputs]) -> dict[Inputs, str]:
-    """Each question's reply, which is empty if the endpoint refused that question alone."""
-    settings = tools.scorers.judge_url, tools.scorers.judge_model
-    return tools.remembered("replies", settings, questions, lambda missing: _replies(missing, tools))
+def ask(tools: Tools, questions: Sequence[Inputs], key: str, kind: Mapping[str, Any]) -> dict[Inputs, str]:
+    """Each question's reply, which is empty if the endpoint refused that question alone.
+
+    The reply should hold `key`, and `kind` is the JSON schema of its value.
+    """
+    settings: tuple[object, ...] = tools.scorers.judge_url, tools.scorers.judge_model
+    options: dict[str, Any] = {"temperature": 0}
+    if tools.scorers.judge_schema:
+        schema = {
+            "type": "object",
+            "properties": {key: kind},
+            "required": [key],
+            "additionalProperties": False,
+        }
+        options["response_format"] = {"type": "json_schema", "json_schema": {"name": key, "schema": schema}}
+        settings += (schema,)
+    return tools.remembered("replies", settings, questions, lambda missing: _replies(missing, tools, options))
 
 
-def _replies(questions: list[Inputs], tools: Tools) -> Iterator[str]:
+def _replies(questions: list[Inputs], tools: Tools, options: Mapping[str, Any]) -> Iterator[str]:
     import openai
 
     url, model = tools.scorers.judge_url, str(tools.scorers.judge_model)
@@ -42,7 +55,7 @@ def _replies(questions: list[Inputs], tools: Tools) -> Iterator[str]:
         content = "\n\n".join(asked)
         try:
             response = client.chat.completions.create(
-                model=model, messages=[{"role": "user", "content": content}], temperature=0
+                model=model, messages=[{"role": "user", "content": content}], **options
             )
         except openai.BadRequestError as error:
             if error.code == "context_length_exceeded" or "context" in error.message.lower():
