@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WORK ?= build/experiments
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 # Tiny models gain from more processes, not from more threads.
 QUICK_TESTS := --ignore tests/scale -m "not slow" --numprocesses auto --maxprocesses 4 --dist worksteal
@@ -8,7 +9,7 @@ MODEL_TESTS := $(patsubst %,tests/test_%.py,adapters extraction families loading
 # Compiling a module at its first import is minutes quicker than compiling all at install, if the result is kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint test test-slow test-full test-oldest test-scale test-gpu
+.PHONY: install demo experiments lint test test-slow test-full test-oldest test-scale test-gpu
 
 install: .venv/installed
 
@@ -19,6 +20,12 @@ install: .venv/installed
 
 demo: install
 	$(BIN)/counterpoint demo
+
+experiments: install
+	@test -d "$(DATA)" || { echo "Name the data folder: make experiments DATA=FOLDER" >&2; exit 2; }
+	mkdir -p "$(WORK)"
+	ln -sfn "$$(cd "$(DATA)" && pwd)" "$(WORK)/data"
+	$(MAKE) -C "$(WORK)" -f $(CURDIR)/experiments/Makefile BIN=$(CURDIR)/$(BIN)
 
 lint: install
 	$(BIN)/ruff check .

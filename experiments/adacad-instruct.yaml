@@ -1,0 +1,9 @@
+# AdaCAD, table 7: the same on a chat model.
+model: HuggingFaceTB/SmolLM2-360M-Instruct
+limit: 150
+also_against: adacad
+together: true
+data:
+  - data/nq.jsonl
+  - data/nq-swap.jsonl
+systems: [plain, cad, adacad]

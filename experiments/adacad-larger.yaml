@@ -1,0 +1,8 @@
+# AdaCAD, table 1 on a larger model.
+model: HuggingFaceTB/SmolLM2-1.7B
+limit: 150
+also_against: adacad
+together: true
+data:
+  - data/nq-swap.jsonl
+systems: [plain, cad, adacad]

@@ -1,0 +1,14 @@
+# Full size. NOT RUN: it has only been checked for validity.
+# LGCD, appendix A.12, on a model adapted to German: tasks that need no knowledge.
+model: DiscoResearch/Llama3-DiscoLeo-Instruct-8B-v0.1
+chat: true
+also_against: control
+together: true
+data:
+  - data/xstorycloze-en.jsonl
+  - data/xnli-de.jsonl
+  - data/pawsx-de.jsonl
+systems:
+  - {name: adapted, method: plain}
+  - {name: lgcd, method: "lgcd:base=meta-llama/Meta-Llama-3-8B-Instruct"}
+  - {name: control, method: "lgcd:base=self"}

@@ -1,0 +1,16 @@
+# Full size. NOT RUN: it has only been checked for validity.
+# Not in the LGCD paper, on a model adapted to German: the likelihood of held-out text.
+model: DiscoResearch/Llama3-DiscoLeo-Instruct-8B-v0.1
+also_against: control
+together: true
+data:
+  - data/wikipedia-de.jsonl
+  - {path: data/wikinews.jsonl, name: english-text, columns: {text: reference, prompt: ""}}
+systems:
+  - {name: adapted, method: plain}
+  - {name: base, model: meta-llama/Meta-Llama-3-8B-Instruct}
+  - dola
+  - {name: ties, merge: {method: ties, base: meta-llama/Meta-Llama-3-8B-Instruct}}
+  - {name: slerp, merge: {method: slerp, base: meta-llama/Meta-Llama-3-8B-Instruct}}
+  - {name: lgcd, method: "lgcd:base=meta-llama/Meta-Llama-3-8B-Instruct"}
+  - {name: control, method: "lgcd:base=self"}

@@ -1,0 +1,19 @@
+# Not in the LGCD paper, on an instruction-tuned model: closed-book recall.
+model: HuggingFaceTB/SmolLM2-360M-Instruct
+limit: 150
+chat: false
+no_context: true
+max_tokens: 16
+also_against: control
+together: true
+data:
+  - data/triviaqa.jsonl
+  - data/popqa.jsonl
+systems:
+  - {name: adapted, method: plain}
+  - {name: base, model: HuggingFaceTB/SmolLM2-360M}
+  - {name: dola, method: dola, repetition_penalty: 1.2}
+  - {name: ties, merge: {method: ties, base: HuggingFaceTB/SmolLM2-360M}}
+  - {name: slerp, merge: {method: slerp, base: HuggingFaceTB/SmolLM2-360M}}
+  - {name: lgcd, method: "lgcd:base=HuggingFaceTB/SmolLM2-360M"}
+  - {name: control, method: "lgcd:base=self"}
