@@ -15,8 +15,14 @@ def sharing(kit, **settings):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"max_batch": 3, "max_step_tokens": 20}, {"kv_memory": "400KB"}, {"output_memory": 1}]
-    + [{"speculation": True, "prefix_memory": 0}, {"runner": "stock"}],
+    [
+        {},
+        {"max_batch": 3, "max_step_tokens": 20},
+        {"kv_memory": "400KB"},
+        {"output_memory": 1},
+        {"speculation": True, "prefix_memory": 0},
+        {"runner": "stock"},
+    ],
     ids=str,
 )
 def test_every_method_gives_its_own_result(kit, llm, settings):

@@ -31,7 +31,9 @@ def read_corpus(name: str, reading: Reading, words: int) -> list[str]:
         if row.error:
             raise InputError(row.error)
         documents += [(row.label("title") or "", text) for text in ([row.text] if row.text else row.context)]
-    passages = [f"{title}\n{part}".strip() for title, text in documents for part in _parts(text, words)]
+    passages = [
+        f"{title}\n{part}".strip() for title, text in documents for part in split_passages(text, words)
+    ]
     if not passages:
         raise InputError(
             f"{name} has no passages. Give rows with a text column, or a folder of .txt or .md files."
@@ -39,7 +41,7 @@ def read_corpus(name: str, reading: Reading, words: int) -> list[str]:
     return list(dict.fromkeys(passages))
 
 
-def _parts(text: str, words: int) -> Iterator[str]:
+def split_passages(text: str, words: int) -> Iterator[str]:
     starts = [match.start() for match in regex.finditer(r"\S{1,40}", text)][::words]
     return (text[start:end].strip() for start, end in zip(starts, [*starts[1:], len(text)], strict=False))
 
@@ -48,6 +50,8 @@ def retrieve(rows: Sequence[Row], passages: Sequence[str], count: int) -> Iterat
     def terms(text: str) -> list[str]:
         return units(normalise(regex.sub(r"\p{P}", " ", text)))
 
+    if not passages:
+        raise InputError("The corpus has no passages.")
     index = bm25s.BM25()
     index.index([terms(passage) for passage in passages], show_progress=False)
     for row in rows:

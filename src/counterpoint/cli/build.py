@@ -15,7 +15,7 @@ from counterpoint.errors import needing_extra
 if TYPE_CHECKING:
     from counterpoint.datasets.rows import Row
 
-build = typer.Typer(no_args_is_help=True, help="Make test data from your own questions.")
+build = typer.Typer(no_args_is_help=True, help="Make test data: from your own questions, or the papers'.")
 
 File = Annotated[str, typer.Argument(help="Questions, in any format that `run` reads.")]
 Output = Annotated[Path, typer.Option(help="The JSON Lines file to write.")]
@@ -74,6 +74,21 @@ def agree(
     from counterpoint.llm import LLM
 
     _build(file, files, output, lambda rows: swaps.agree(rows, LLM(model, **loading.given())))
+
+
+@build.command()
+def papers(
+    output: Annotated[Path, typer.Option(help="The folder to fill. Files that it has already are kept.")],
+    names: Annotated[list[str] | None, typer.Argument(help="The sets to build. By default all.")] = None,
+    mirror: Annotated[
+        Path | None, typer.Option(help="Read copies of the hub's data sets, in folders named OWNER/NAME.")
+    ] = None,
+) -> None:
+    """Build the papers' data sets from public ones on the Hugging Face hub."""
+    with needing_extra("eval", "build"):
+        from counterpoint.builders.papers import build_papers
+
+    build_papers(names or [], output.expanduser(), mirror and mirror.expanduser())
 
 
 def _build(
