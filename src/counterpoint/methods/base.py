@@ -207,6 +207,10 @@ class Lookahead(Method):
         """How many candidates are run at each step."""
 
 
+def needs_hidden_states(method: Method, branches: Sequence[Branch]) -> bool:
+    return isinstance(method, Lookahead) or any(branch.exits for branch in branches)
+
+
 def _within_float32(value: object) -> object:
     if isinstance(value, float) and abs(value) > torch.finfo(torch.float32).max:
         raise PydanticCustomError("float32", "a number that fits in float32")

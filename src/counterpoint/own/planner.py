@@ -12,7 +12,7 @@ from counterpoint.engine.scoring import Scoring
 from counterpoint.engine.transcript import Brief
 from counterpoint.errors import InputError
 from counterpoint.methods import Branch, Method
-from counterpoint.methods.base import Lookahead
+from counterpoint.methods.base import Lookahead, needs_hidden_states
 from counterpoint.models.adapter import Adapter
 from counterpoint.models.model import Model
 from counterpoint.models.served_adapter import Unadapted
@@ -65,7 +65,7 @@ class OwnPlanner(Planner[Model, Adapter | Unadapted]):
 
     def _check_runs(self, method: Method, branches: Sequence[Branch], options: DecodingOptions) -> None:
         main = self._main
-        if isinstance(method, Lookahead) or any(branch.exits for branch in branches):
+        if needs_hidden_states(method, branches):
             main.check_hidden_states(method.name, through_head=not isinstance(method, Lookahead))
         if any(branch.borrows_cache for branch in branches) and not main.runner.lends_caches:
             raise InputError(

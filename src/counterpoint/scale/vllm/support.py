@@ -5,7 +5,7 @@ from importlib.metadata import version
 from typing import Any
 
 from counterpoint.errors import InputError
-from counterpoint.methods.base import Branch, Lookahead, Method
+from counterpoint.methods.base import Branch, Method, needs_hidden_states
 
 # The plugin overrides private methods, which move between minor versions.
 SUPPORTED = "0.35"
@@ -67,7 +67,7 @@ def check_method(method: Method, branches: Sequence[Branch]) -> None:
     needs = {
         "two different models": any(branch.model for branch in branches),
         "three branches": len(branches) > 2,
-        "hidden states": isinstance(method, Lookahead) or any(branch.exits for branch in branches),
+        "hidden states": needs_hidden_states(method, branches),
         "a shared cache": any(branch.borrows_cache for branch in branches),
         "an adapter on its main branch": branches[0].adapter,
     }
