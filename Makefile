@@ -23,9 +23,11 @@ demo: install
 
 experiments: install
 	@test -d "$(DATA)" || { echo "Name the data folder: make experiments DATA=FOLDER" >&2; exit 2; }
-	mkdir -p "$(WORK)"
+	@test ! -e "$(WORK)/data" || test "$(WORK)/data" -ef "$(DATA)" || \
+		{ echo "$(WORK) holds results on another data folder. Name a new one with WORK=FOLDER." >&2; exit 2; }
+	mkdir -p "$(WORK)" experiments/results
 	ln -sfn "$$(cd "$(DATA)" && pwd)" "$(WORK)/data"
-	$(MAKE) -C "$(WORK)" -f $(CURDIR)/experiments/Makefile BIN=$(CURDIR)/$(BIN)
+	$(MAKE) --keep-going -C "$(WORK)" -f $(CURDIR)/experiments/Makefile BIN=$(CURDIR)/$(BIN)
 
 lint: install
 	$(BIN)/ruff check .

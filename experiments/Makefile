@@ -5,10 +5,12 @@ SMALL := HuggingFaceTB/SmolLM2
 CONFIGURED := $(basename $(notdir $(filter-out %.full.yaml,$(sort $(wildcard $(HERE)*.yaml)))))
 TABLES ?= $(CONFIGURED) lgcd-speed
 GERMAN := $(filter lgcd-german-%,$(CONFIGURED)) lgcd-adapter lgcd-gate lgcd-speed
-EVAL = $(COUNTERPOINT) eval --config $< --output $*
+EVAL = $(COUNTERPOINT) eval --config $< --output $* --retry-errors
 PUBLISH = cp $*/summary.md $(HERE)results/$*.md && touch $@
-THRESHOLDS := 0.2 0.4 0.6 0.8
+THRESHOLDS := 0.2 0.4 0.6 0.8 0.9 adaptive
 
+# One table takes all cores, and one is a timing.
+.NOTPARALLEL:
 .PHONY: tables
 tables: $(TABLES:=.done)
 
@@ -34,12 +36,11 @@ adacad-conflict.done adacad-tuned.done: %.done: $(HERE)%.yaml | adacad-qa.done
 adacad-conflict.done: | nq-agree.jsonl
 
 lgcd-long.done: %.done: $(HERE)%.yaml
-	$(COUNTERPOINT) serve --model $(SMALL)-360M-Instruct --method plain --port 8719 --max-tokens 160 & \
+	$(COUNTERPOINT) serve --model $(SMALL)-360M-Instruct --method plain --port 8719 --max-tokens 400 & \
 	trap "kill $$!" EXIT; \
 	curl --fail --silent --retry 150 --retry-delay 2 --retry-connrefused http://127.0.0.1:8719/health && $(EVAL)
 	$(PUBLISH)
 
-# A timing, so it needs the machine to itself.
 lgcd-speed.done:
 	$(COUNTERPOINT) bench data/wikinews.jsonl --model ./german-135m --requests 6 --json --method plain --method dola \
 		$(THRESHOLDS:%=--method lgcd:base=$(SMALL)-135M,threshold=%) > lgcd-speed.json

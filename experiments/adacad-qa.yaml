@@ -7,7 +7,7 @@ data:
   - data/nq.jsonl
   - data/nq-swap.jsonl
   - data/triviaqa.jsonl
-  - data/popqa.jsonl
-  - data/hotpotqa.jsonl
-  - data/tabmwp.jsonl
+  - {path: data/popqa.jsonl, shuffle: true}
+  - {path: data/hotpotqa.jsonl, shuffle: true}
+  - {path: data/tabmwp.jsonl, shuffle: true}
 systems: [plain, cad, coiecd, confcd, adacad, arr]

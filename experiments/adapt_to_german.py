@@ -22,7 +22,7 @@ def adapt(
     set_seed(seed)
     tokenizer = AutoTokenizer.from_pretrained(model)
     network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).train()
-    lines = articles.read_text(encoding="utf-8").splitlines()[:TRAINING_ARTICLES]
+    lines = articles.read_bytes().splitlines()[:TRAINING_ARTICLES]
     encoded = tokenizer([json.loads(line)["text"] for line in lines], verbose=False)["input_ids"]
     stream = torch.tensor([token for tokens in encoded for token in (*tokens, tokenizer.eos_token_id)])
     windows = stream.unfold(0, WINDOW, WINDOW)

@@ -9,7 +9,7 @@ together: true
 data:
   - data/wikitext.jsonl
   - data/wikinews.jsonl
-  - data/stories.jsonl
+  - {path: data/stories.jsonl, shuffle: true}
 systems:
   - {name: greedy, method: plain}
   - {name: nucleus, method: plain, temperature: 1, top_p: 0.95}

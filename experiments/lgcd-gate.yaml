@@ -4,6 +4,7 @@ limit: 300
 no_context: true
 max_tokens: 16
 also_against: lgcd
+shuffle: true
 together: true
 data:
   - data/triviaqa.jsonl

@@ -2,6 +2,7 @@
 model: ./german-135m
 limit: 150
 also_against: control
+shuffle: true
 together: true
 data:
   - data/mmlu-en.jsonl

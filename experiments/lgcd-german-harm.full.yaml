@@ -6,8 +6,10 @@ also_against: control
 together: true
 data:
   - data/xstorycloze-en.jsonl
-  - data/xnli-de.jsonl
-  - data/pawsx-de.jsonl
+  - path: data/xnli-de.jsonl
+    template: "{question}\nHow does the second sentence relate to the first: entailment, neutral or contradiction?\nAnswer:"
+  - path: data/pawsx-de.jsonl
+    template: "{question}\nIs the second sentence a paraphrase of the first, or not a paraphrase?\nThe second is:"
 systems:
   - {name: adapted, method: plain}
   - {name: lgcd, method: "lgcd:base=meta-llama/Meta-Llama-3-8B-Instruct"}

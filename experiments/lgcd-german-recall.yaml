@@ -4,6 +4,7 @@ limit: 150
 no_context: true
 max_tokens: 16
 also_against: control
+shuffle: true
 together: true
 data:
   - data/triviaqa.jsonl

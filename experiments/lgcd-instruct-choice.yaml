@@ -3,6 +3,7 @@ model: HuggingFaceTB/SmolLM2-360M-Instruct
 limit: 150
 chat: false
 also_against: control
+shuffle: true
 together: true
 data:
   - data/mmlu-en.jsonl

@@ -5,6 +5,7 @@ chat: false
 no_context: true
 max_tokens: 16
 also_against: control
+shuffle: true
 together: true
 data:
   - data/triviaqa.jsonl

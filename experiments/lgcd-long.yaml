@@ -11,6 +11,7 @@ judge_url: http://127.0.0.1:8719/v1
 judge_model: HuggingFaceTB/SmolLM2-360M-Instruct
 judge_schema: true
 judge_workers: 16
+shuffle: true
 together: true
 data:
   - data/triviaqa.jsonl

@@ -7,6 +7,8 @@ from evaluating import by_system, saved_predictions, script_answers
 from files import questions, write_lines
 
 from counterpoint.evaluation import systems
+from counterpoint.evaluation.config import DataSettings
+from counterpoint.evaluation.tasks import load_task
 
 
 @pytest.mark.parametrize("task", ["qa", "choice", "likelihood"])
@@ -86,3 +88,15 @@ def test_text_chars_scores_only_the_beginning(cli, kit, tmp_path, evaluate):
 
     assert bits("long", "Größe und Gewicht", "--text-chars", 5) == bits("short", "Größe")
     assert "--text-chars is for likelihood" in evaluate("--text-chars", 5, status=2).err
+
+
+def test_shuffle_samples_a_sorted_file_and_its_translation_alike(tmp_path):
+    def ids(rows, **settings):
+        path = str(write_lines(tmp_path / "rows.jsonl", rows))
+        return [row.id for row in load_task(DataSettings(path=path, shuffle=True, **settings)).dataset.rows]
+
+    rows = [{"id": number, "question": "Why?", "answers": ["So."]} for number in range(100)]
+    first, rest = ids(rows, limit=40), ids(rows, skip=40)
+    assert sorted(first + rest) == list(range(100))
+    assert 12 < sum(number >= 50 for number in first) < 28
+    assert ids([row | {"question": "Warum?"} for row in reversed(rows)], limit=40) == first

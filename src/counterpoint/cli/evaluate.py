@@ -57,6 +57,9 @@ class TaskFlags(flags.Group):
         task_flag("By default it is known from the columns."),
     ] = None
     skip: Annotated[int | None, task_flag("Pass over this many rows first.")] = None
+    shuffle: Annotated[
+        bool | None, task_flag("Mix the rows before --skip and --limit, as a sorted file needs.", "--shuffle")
+    ] = None
     text_chars: Annotated[int | None, task_flag("Likelihood: score this many characters of each text.")] = (
         None
     )

@@ -1,7 +1,8 @@
 """Multiple choice: which choice a file says is right, and how the question is put."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, islice
 from string import ascii_uppercase
 
 from counterpoint.datasets.rows import Row
@@ -66,11 +67,25 @@ def _resolved(row: Row, index: int | None, style: AnswerStyle) -> Row:
     return replace(row, error=f"{row.place}: {problem}")
 
 
-def pick_examples(row: Row, pool: Sequence[Row], count: int) -> list[Row]:
+class Pool:
+    """Solved questions to show before a row's own."""
+
+    def __init__(self, rows: Sequence[Row] = ()) -> None:
+        self.rows = rows
+        self.by_subject: dict[str | None, list[Row]] = {}
+        for row in rows:
+            self.by_subject.setdefault(row.label("subject"), []).append(row)
+
+    def outside(self, subject: str | None) -> Iterator[Row]:
+        return (row for row in self.rows if not subject or row.label("subject") != subject)
+
+
+def pick_examples(row: Row, pool: Pool, count: int) -> list[Row]:
     """The first of the pool, those of the row's own subject before the others, and never the row itself."""
-    others = [own for own in pool if (own.question, own.choices) != (row.question, row.choices)]
     subject = row.label("subject")
-    chosen = (sorted(others, key=lambda own: own.label("subject") != subject) if subject else others)[:count]
+    ordered = chain(pool.by_subject.get(subject, ()) if subject else (), pool.outside(subject))
+    others = (own for own in ordered if (own.question, own.choices) != (row.question, row.choices))
+    chosen = list(islice(others, count))
     if len(chosen) < count:
         raise InputError(f"{count} examples are wanted, and their file has {len(chosen)} besides this row.")
     return chosen

@@ -62,6 +62,7 @@ class DataSettings(Prompting):
     task: TaskName | None = None
     limit: int | None = Field(default=None, ge=1)
     skip: int = Field(default=0, ge=0)
+    shuffle: bool = False
     text_chars: int | None = Field(default=None, ge=1)
     measures: Names | None = None
     examples: str | None = None

@@ -61,6 +61,8 @@ def plan_harness(
 
 
 def run_harness(harness: Harness, evaluation: Evaluation, output: Path) -> Results:
+    if evaluation.comparison.together:
+        raise InputError("harness runs one system at a time. Take together out of the YAML file.")
     systems, baseline = ready_systems(evaluation)
     delimiters = [read_delimiters(text) for text in harness.context_between]
     # lm-eval prints, and stdout is for results.

@@ -75,45 +75,47 @@ def groups(dataset: Dataset, column: str) -> dict[str, list[int]]:
 
 
 def summarise(cells: Sequence[Cell], baseline: str, comparison: Comparison) -> Results:
-    figures = {cell: _figures(cell, range(len(cell.dataset.rows))) for cell in cells}
-    for other in (cell for cell in cells if cell.system.name in comparison.also_against):
-        for cell in (cell for cell in cells if cell.dataset is other.dataset and cell is not other):
-            found = _differences(cell, other, range(len(cell.dataset.rows)))
-            # The judge has compared each system with the baseline alone.
-            figures[cell].also_against[other.system.name] = {
-                metric: own
-                for metric, own in found.items()
-                if not isinstance(cell.columns[metric], Preference)
-            }
+    further = [cell for cell in cells if cell.system.name in comparison.also_against]
+    figures = {cell: _figures(cell, range(len(cell.dataset.rows)), further) for cell in cells}
     metrics = dict.fromkeys(metric for cell in cells for metric in cell.columns)
     return {
         "format_version": FORMAT_VERSION,
         "counterpoint": version("counterpoint"),
         "baseline": baseline,
         "measures": {metric.name: vars(metric) for metric in sorted(metrics, key=lambda own: own.diagnostic)},
-        "results": [_result(cell, figures[cell], comparison) for cell in cells],
+        "results": [_result(cell, figures[cell], comparison, further) for cell in cells],
         "averages": _averages(figures),
         "sensitivity": _sensitivity(figures, comparison),
     }
 
 
-def _figures(cell: Cell, rows: Sequence[int]) -> Figures:
+def _figures(cell: Cell, rows: Sequence[int], further: Sequence[Cell]) -> Figures:
     estimates = {metric: column.estimate(metric, rows) for metric, column in cell.columns.items()}
     return Figures(
         {metric: own for metric, own in estimates.items() if own},
         _differences(cell, cell.baseline, rows) if cell.baseline else {},
+        {
+            other.system.name: _differences(cell, other, rows)
+            for other in further
+            if other.dataset is cell.dataset and other is not cell
+        },
     )
 
 
 def _differences(cell: Cell, other: Cell, rows: Sequence[int]) -> Differences:
-    shared = (metric for metric in cell.columns if metric in other.columns)
+    # The judge has compared each system with the baseline alone.
+    shared = (
+        metric
+        for metric, column in cell.columns.items()
+        if metric in other.columns and (other is cell.baseline or not isinstance(column, Preference))
+    )
     found = {
         metric: cell.columns[metric].difference(metric, other.columns[metric], rows) for metric in shared
     }
     return {metric: own for metric, own in found.items() if own}
 
 
-def _result(cell: Cell, figures: Figures, comparison: Comparison) -> dict[str, Any]:
+def _result(cell: Cell, figures: Figures, comparison: Comparison, further: Sequence[Cell]) -> dict[str, Any]:
     done = [prediction for _, _, prediction in cell.answers()]
     errors = [prediction["error"] for prediction in cell.predictions if prediction.get("error")]
     timed = [prediction for prediction in done if "seconds" in prediction]
@@ -134,7 +136,7 @@ def _result(cell: Cell, figures: Figures, comparison: Comparison) -> dict[str, A
         **figures.record(),
         "divergence_by_step": [vars(own) for own in by_step(cell, "divergence").values()],
         "groups": [
-            {"column": column, "value": value, "rows": len(rows), **_figures(cell, rows).record()}
+            {"column": column, "value": value, "rows": len(rows), **_figures(cell, rows, further).record()}
             for column in comparison.group_by
             for value, rows in groups(cell.dataset, column).items()
         ],

@@ -13,7 +13,7 @@ from counterpoint.datasets.rows import Row
 from counterpoint.datasets.source import Source
 from counterpoint.errors import InputError, warn
 from counterpoint.evaluation.cells import Dataset
-from counterpoint.evaluation.choices import choice_query, pick_examples, with_right_choices
+from counterpoint.evaluation.choices import Pool, choice_query, pick_examples, with_right_choices
 from counterpoint.evaluation.config import DataSettings, Prompting, System, TaskName
 from counterpoint.methods import parse_method
 from counterpoint.planning import check_request, check_scores
@@ -39,7 +39,7 @@ Ask = Request | Query | WholeText
 class Task:
     dataset: Dataset
     settings: DataSettings
-    examples: Sequence[Row] = ()
+    examples: Pool
 
     def asks(self, system: System) -> list[Ask | str]:
         """For each row, what to ask, or why it cannot be asked."""
@@ -72,7 +72,9 @@ class Task:
         task = self.dataset.task
         options = {name: value for name, value in system.options.items() if name in SCORING_OPTIONS}
         if task == "choice":
-            shots = (DEFAULT_SHOTS if self.examples else 0) if prompting.shots is None else prompting.shots
+            shots = (
+                (DEFAULT_SHOTS if self.examples.rows else 0) if prompting.shots is None else prompting.shots
+            )
             query = choice_query(
                 row, pick_examples(row, self.examples, shots), prompting, prompting.by_letter
             )
@@ -131,8 +133,14 @@ def load_task(settings: DataSettings) -> Task:
     reading = replace(settings.reading, columns=dict.fromkeys(OPTION_FIELDS, "") | settings.columns)
     source = Source(settings.path, reading)
     stop = settings.limit and settings.skip + settings.limit
+    # By id, so that every run, and every translation of a set, has the same order.
+    ordered = (
+        sorted(source.checked(), key=lambda row: digest(str(row.id)))
+        if settings.shuffle
+        else source.checked()
+    )
     # Multiple choice needs every row, to tell how the file writes its answers.
-    rows = [row for index, row in enumerate(source.checked()) if not stop or index < stop or row.choices]
+    rows = [row for index, row in enumerate(ordered) if not stop or index < stop or row.choices]
     if all(row.error for row in rows):
         raise InputError(f"No row within the limit can run. {rows[0].error}")
     task = settings.task or Counter(_task_of(row) for row in rows if not row.error).most_common(1)[0][0]
@@ -157,7 +165,7 @@ def load_task(settings: DataSettings) -> Task:
         _warn_of_labels(rows)
     name = settings.name or source.stem
     print(f"{name}: {len(rows)} rows, task {task}, with {source.describe_columns()}", file=sys.stderr)
-    return Task(Dataset(name, task, rows), settings, examples)
+    return Task(Dataset(name, task, rows), settings, Pool(examples))
 
 
 def _task_of(row: Row) -> TaskName:
