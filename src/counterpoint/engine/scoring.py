@@ -20,6 +20,8 @@ from counterpoint.models.runner import Output
 # These bound the logits and the forks that are held at once.
 ROUND_POSITIONS = 256
 ROUND_CONTINUATIONS = 16
+# A rule passes over its rows many times, so it gets as few as a processor's cache holds.
+CPU_RULE_ROWS = 8
 
 
 @dataclass
@@ -97,8 +99,9 @@ class Scoring(Job):
 
     def _score(self, item: Continuation, outputs: list[Output], count: int) -> None:
         # A rule with state must see the positions in turn.
-        size = count if item.state is None else 1
-        for start in range(0, count, size):
+        most = 1 if item.state is not None else CPU_RULE_ROWS if outputs[0].logits.is_cpu else count
+        for start in range(0, count, most):
+            size = min(most, count - start)
             rows = slice(start, start + size)
             verdict = apply_method(
                 self._method,

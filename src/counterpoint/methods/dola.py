@@ -3,10 +3,13 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
+from torch import Tensor
 
 from counterpoint.errors import InputError
 from counterpoint.methods.base import Branch, Contrast, Ruling, Setting, Step, option, plausibility_option
-from counterpoint.methods.maths import LN2
+
+# Without the final norm most of an early layer's probabilities underflow, and that is slow on a CPU.
+NEGLIGIBLE = -80
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,12 +43,20 @@ class DoLa(Contrast):
 
     def rule(self, step: Step) -> Ruling:
         final = step.logprobs[0]
-        early = torch.stack(step.exits)  # [layers, rows, vocabulary]
-        middle = torch.logaddexp(early, final) - LN2
-        # KL(M || final) + KL(M || early): the directions of the authors' code, which are not the JSD's.
-        distance = (middle.exp() * (2 * middle - final - early)).sum(-1)
-        rival = early[distance.argmax(0), torch.arange(len(final), device=final.device)]
+        shares = _probabilities(final)
+        distances = torch.stack([_distance(final, shares, early) for early in step.exits])  # [layers, rows]
+        rival = torch.stack(step.exits)[distances.argmax(0), torch.arange(len(final), device=final.device)]
         return Ruling(final - rival, weight=1.0, rival=rival)
+
+
+def _probabilities(logprobs: Tensor) -> Tensor:
+    return logprobs.clamp_min(NEGLIGIBLE).exp_()
+
+
+def _distance(final: Tensor, final_probabilities: Tensor, early: Tensor) -> Tensor:
+    """KL(M || final) + KL(M || early): the directions of the authors' code, which are not the JSD's."""
+    middle = _probabilities(early).add_(final_probabilities).div_(2)
+    return middle.log().mul_(2).sub_(final).sub_(early).mul_(middle).sum(-1)
 
 
 def _listed(layers: str) -> tuple[int, ...]:
