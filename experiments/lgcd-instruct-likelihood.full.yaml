@@ -9,7 +9,7 @@ data:
 systems:
   - {name: adapted, method: plain}
   - {name: base, model: meta-llama/Meta-Llama-3-8B-Instruct}
-  - dola
+  - {name: dola, method: dola}
   - {name: ties, merge: {method: ties, base: meta-llama/Meta-Llama-3-8B-Instruct}}
   - {name: slerp, merge: {method: slerp, base: meta-llama/Meta-Llama-3-8B-Instruct}}
   - {name: lgcd, method: "lgcd:base=meta-llama/Meta-Llama-3-8B-Instruct"}

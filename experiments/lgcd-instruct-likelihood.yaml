@@ -8,7 +8,7 @@ data:
 systems:
   - {name: adapted, method: plain}
   - {name: base, model: HuggingFaceTB/SmolLM2-360M}
-  - dola
+  - {name: dola, method: dola}
   - {name: ties, merge: {method: ties, base: HuggingFaceTB/SmolLM2-360M}}
   - {name: slerp, merge: {method: slerp, base: HuggingFaceTB/SmolLM2-360M}}
   - {name: lgcd, method: "lgcd:base=HuggingFaceTB/SmolLM2-360M"}
