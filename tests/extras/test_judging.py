@@ -190,10 +190,10 @@ def test_a_sheet_holds_characters_that_xml_cannot(cli, evaluate, out, tmp_path, 
     assert load_workbook(tmp_path / "a.xlsx").active["D2"].value == "a\ufffd"
 
 
+@pytest.mark.slow
 def test_a_schema_makes_even_a_random_judge_readable(evaluate, out, server):
-    judge = ["--judge-url", f"{server.url}/v1", "--judge-model", "gpt-3.5-turbo", "--rubric", "Be brief."]
-    flags = [*judge, "--measure", "judge", "--limit", 1, "--max-tokens", 2]
-    evaluate(*flags)
+    flags = ["--judge-url", f"{server.url}/v1", "--judge-model", "gpt-3.5-turbo", "--limit", 1]
+    assert evaluate("judge", *flags).status == 0
     assert by_system(out)["cad"]["unparsed"] == {"judge": 2}
-    evaluate(*flags, "--judge-schema")
+    assert evaluate("judge", *flags, "--judge-schema").status == 0
     assert by_system(out)["cad"]["unparsed"] == {"judge": 0}
