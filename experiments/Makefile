@@ -42,6 +42,6 @@ lgcd-long.done: %.done: $(HERE)%.yaml
 	$(PUBLISH)
 
 lgcd-speed.done:
-	$(COUNTERPOINT) bench data/wikinews.jsonl --model ./german-135m --requests 6 --json --method plain --method dola \
+	$(COUNTERPOINT) bench data/wikinews.jsonl --model ./german-135m --requests 3 --json --method plain --method dola \
 		$(THRESHOLDS:%=--method lgcd:base=$(SMALL)-135M,threshold=%) > lgcd-speed.json
 	cp lgcd-speed.json $(HERE)results/ && touch $@
