@@ -26,10 +26,12 @@ class Recall:
 
     def assign(self, job: Job) -> None:
         """The first lane to ask something computes it, and later ones wait for that."""
-        self.answer(job)
         for lane, question in self._questions(job):
-            lane.follows = question in self._claimed
-            self._claimed.add(question)
+            if question in self._outputs:
+                lane.recall(self._outputs[question])
+            else:
+                lane.follows = question in self._claimed
+                self._claimed.add(question)
 
     def answer(self, job: Job) -> bool:
         """Returns whether it answered any lane."""

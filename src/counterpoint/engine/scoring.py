@@ -98,8 +98,9 @@ class Scoring(Job):
         return batch
 
     def _score(self, item: Continuation, outputs: list[Output], count: int) -> None:
+        at_once = CPU_RULE_ROWS if outputs[0].logits.is_cpu else count
         # A rule with state must see the positions in turn.
-        most = 1 if item.state is not None else CPU_RULE_ROWS if outputs[0].logits.is_cpu else count
+        most = at_once if item.state is None else 1
         for start in range(0, count, most):
             size = min(most, count - start)
             rows = slice(start, start + size)

@@ -70,7 +70,7 @@ def _resolved(row: Row, index: int | None, style: AnswerStyle) -> Row:
 class Pool:
     """Solved questions to show before a row's own."""
 
-    def __init__(self, rows: Sequence[Row] = ()) -> None:
+    def __init__(self, rows: Sequence[Row]) -> None:
         self.rows = rows
         self.by_subject: dict[str | None, list[Row]] = {}
         for row in rows:
