@@ -51,6 +51,16 @@ def test_a_16_bit_checkpoint_in_float32(tmp_path, family, stored):
     check_model(type(llm._library.main.module).from_pretrained(folder, dtype=torch.float32), llm)
 
 
+def test_weights_that_are_not_compact_stay_in_float32_in_every_model(tmp_path):
+    folder = tiny.save(tmp_path / "main", tiny.random_model("llama").to(torch.bfloat16))
+    amateur = tiny.save(tmp_path / "amateur", tiny.random_model("gpt2").to(torch.bfloat16))
+    compact, full = (LLM(folder, TOKENIZER, device="cpu", compact_weights=own) for own in (True, False))
+    request = Request(prompt=PROMPT, method=f"cd:amateur={amateur}", max_tokens=8)
+    assert full.generate(request).token_ids == compact.generate(request).token_ids
+    heads = [type(model.module.get_output_embeddings()) for model in full._library.models]
+    assert heads == [PrepackedLinear] * 2
+
+
 def test_int8_rounds_the_weights_but_hardly_the_activations():
     weight, inputs = random(48, 256), random(4, 256)
     inputs[0, 7] = 300

@@ -69,6 +69,7 @@ class LLM:
         trust_remote_code: bool = False,
         runner: RunnerName = "auto",
         quantization: Quantization | None = None,
+        compact_weights: bool = True,
         max_batch: int = 64,
         max_step_tokens: int = MAX_STEP_TOKENS,
         speculation: bool = True,
@@ -79,6 +80,7 @@ class LLM:
     ) -> None:
         """`model` is a hub id, a folder, or a loaded model with its `tokenizer`.
 
+        `compact_weights` keeps a 16-bit checkpoint in 16 bits on a CPU, which suits small batches.
         `max_batch` requests run at once, and one step feeds about `max_step_tokens` tokens.
         `prefix_memory` is how much of `kv_memory` finished requests' caches may keep for reuse.
         `output_memory` keeps that much of the latest logits, so that requests for one text share them.
@@ -103,6 +105,7 @@ class LLM:
                 "device_map": device_map,
                 "runner": runner != "auto",
                 "quantization": quantization,
+                "compact_weights": not compact_weights,
                 "max_step_tokens": max_step_tokens != MAX_STEP_TOKENS,
                 "prefix_memory": prefix_memory is not None,
                 "output_memory": outputs,
@@ -120,6 +123,7 @@ class LLM:
                 settings,
                 runner=runner,
                 quantization=quantization,
+                compact_weights=compact_weights,
                 max_model_len=max_model_len,
                 kv_memory=budget,
             )

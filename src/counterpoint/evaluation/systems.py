@@ -20,7 +20,13 @@ from counterpoint.scale.cluster import Answer, Assignment, Cluster
 from counterpoint.scale.vllm.launch import loading_for
 
 # Drafts would make methods ask different things of one text, and most of a batch only waits for its leaders.
-TOGETHER = {"output_memory": "1GB", "prefix_memory": "1GB", "speculation": False, "max_batch": 192}
+TOGETHER = {
+    "output_memory": "1GB",
+    "prefix_memory": "1GB",
+    "speculation": False,
+    "max_batch": 192,
+    "compact_weights": False,
+}
 
 
 def ready_systems(evaluation: Evaluation) -> tuple[list[System], System]:

@@ -5,6 +5,7 @@ import math
 import mmap
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import torch
@@ -85,20 +86,21 @@ def fits_half(weight: Tensor) -> bool:
     return all((rows.half().float() - rows).abs().max() <= 2**-25 for rows in scaled)
 
 
-def _for_x86(weight: Tensor, bias: Tensor | None) -> Linear:
+def _for_x86(compact: bool, weight: Tensor, bias: Tensor | None) -> Linear:
     has_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm")
-    if has_fbgemm and hasattr(torch.ops.quantized, "linear_dynamic_fp16") and fits_half(weight):
+    if compact and has_fbgemm and hasattr(torch.ops.quantized, "linear_dynamic_fp16") and fits_half(weight):
         return HalfStoredLinear(weight, bias)
     if hasattr(torch.ops.mkldnn, "_reorder_linear_weight") and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         return PrepackedLinear(weight, bias)
     return Linear(weight, bias)
 
 
-def best_layout(module: nn.Module) -> Layout:
+def best_layout(module: nn.Module, *, compact: bool = True) -> Layout:
+    """`compact` suits passes of a few rows. Passes of hundreds are quicker without it."""
     # The operators are private, so each is looked for. Their gain has been measured only on x86.
     on_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     in_float32 = all(weight.is_cpu and weight.dtype == torch.float32 for weight in module.parameters())
-    return _for_x86 if on_x86 and in_float32 else Linear
+    return partial(_for_x86, compact) if on_x86 and in_float32 else Linear
 
 
 def weight_and_bias(layer: nn.Module) -> tuple[Tensor, Tensor | None]:

@@ -19,6 +19,7 @@ class Model(Card):
         origin: Origin | None,
         runner: RunnerName,
         quantization: Quantization | None,
+        compact_weights: bool = True,
         max_model_len: int | None = None,
     ) -> None:
         """`origin` is `None` for a model that the user loaded, whose weights must stay as they are."""
@@ -27,7 +28,7 @@ class Model(Card):
         plain_weights = origin is not None and not wrapped
         self.runner = choose_runner(module, runner, self.sample, plain_weights=plain_weights)
         self.digests = None if wrapped else matrix_digests(module)
-        layout = best_layout(module)
+        layout = best_layout(module, compact=compact_weights)
         if quantization:
             check_int8(module, self.name, plain_weights and isinstance(self.runner, PackedRunner))
             layout = Int8Linear

@@ -33,6 +33,7 @@ class OwnLibrary(Library[Model, Adapter | Unadapted]):
         *,
         runner: RunnerName,
         quantization: Quantization | None,
+        compact_weights: bool,
         max_model_len: int | None,
         kv_memory: int | None,
     ) -> None:
@@ -40,6 +41,7 @@ class OwnLibrary(Library[Model, Adapter | Unadapted]):
         self._runner: RunnerName = "auto" if runner == "paged" else runner
         self._kv_memory = kv_memory
         self._quantization = quantization
+        self._compact_weights = compact_weights
         self.budget = KVBudget()
         if isinstance(model, str | os.PathLike):
             origin = Origin(locate(model), settings.revision)
@@ -56,6 +58,7 @@ class OwnLibrary(Library[Model, Adapter | Unadapted]):
             origin=origin,
             runner=runner,
             quantization=quantization,
+            compact_weights=compact_weights,
             max_model_len=max_model_len,
         )
         super().__init__(main, settings.trust_remote_code)
@@ -94,6 +97,7 @@ class OwnLibrary(Library[Model, Adapter | Unadapted]):
                 origin=Origin(name, None),
                 runner=self._runner,
                 quantization=self._quantization,
+                compact_weights=self._compact_weights,
             )
             known = {
                 token: index for token, index in model.vocabulary.items() if index < model.vocabulary_size
