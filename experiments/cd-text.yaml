@@ -1,8 +1,8 @@
 # Contrastive Decoding, main table: continuations of 32-word prompts.
 model: openai-community/gpt2-large
 limit: 50
-max_tokens: 128
-min_tokens: 128
+max_tokens: 64
+min_tokens: 64
 mauve_model: openai-community/gpt2
 also_against: cd
 together: true

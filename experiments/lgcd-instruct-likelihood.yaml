@@ -3,8 +3,8 @@ model: HuggingFaceTB/SmolLM2-360M-Instruct
 also_against: control
 together: true
 data:
-  - {path: data/wikipedia-de.jsonl, name: german-text, skip: 600, limit: 50, text_chars: 500}
-  - {path: data/wikinews.jsonl, name: english-text, columns: {text: reference, prompt: ""}, limit: 50, text_chars: 500}
+  - {path: data/wikipedia-de.jsonl, name: german-text, skip: 600, limit: 50, text_chars: 250}
+  - {path: data/wikinews.jsonl, name: english-text, columns: {text: reference, prompt: ""}, limit: 50, text_chars: 250}
 systems:
   - {name: adapted, method: plain}
   - {name: base, model: HuggingFaceTB/SmolLM2-360M}
