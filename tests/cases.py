@@ -54,6 +54,9 @@ def references(kit):
         "lgcd:base={base},rank=8": ref.lgcd(main, back),
         "lgcd:base={base},rank=full": ref.lgcd(main, base),
         "lgcd:base=self": ref.lgcd(main, main),
+        "adacad + lgcd:adapter={adapter},threshold=0.4": ref.combined(
+            ref.adacad(main, bare), back, threshold=0.4
+        ),
         'dola:layers="0,1"': ref.dola(kit.model, prompt, [0, 1]),
         "contrastive-search": ref.contrastive_search(kit.model, prompt),
         "contrastive-search:candidates=7,alpha=0.3": ref.contrastive_search(kit.model, prompt, 7, 0.3),

@@ -143,6 +143,19 @@ def lgcd(adapted, base, threshold=0.9, alpha=0.1, beta=1.0, candidates=100, plau
     return rule
 
 
+def combined(context, base, **options):
+    """`context` is a context method's rule, and `base` a view."""
+    gating = lgcd(lambda written: log_softmax(masked(context(written))).clip(-1e4), base, **options)
+
+    def rule(written):
+        first, gate = context(written), gating(written).gate
+        q = log_softmax(first.scores)
+        keep = first.keep & (masked(first) >= np.sort(masked(first))[-options.get("candidates", 100)])
+        return Next(q + base(written) - 0.1 * q if gate else q, keep, first.weight, gate)
+
+    return rule
+
+
 def borrowing_view(adapted, base, prompt):
     """`cache=shared`: the base computes only the last token, over the fine-tune's keys and values."""
 

@@ -13,6 +13,7 @@ from typing import Any
 from counterpoint.datasets.output import json_line
 from counterpoint.methods import Method
 from counterpoint.methods.base import AdapterFolder, ExtractedFrom
+from counterpoint.methods.combined import parts_of
 from counterpoint.models.hub import find_file, locate, read_config
 from counterpoint.models.loading import LoadSettings, adapter_base
 from counterpoint.planning import outline_branches
@@ -62,7 +63,7 @@ def method_identity(method: Method) -> dict[str, Any]:
             uses.append(weights_identity(other))
         if isinstance(branch.adapter, AdapterFolder):
             uses.append(_folder_digest(Path(branch.adapter.path).expanduser()))
-    own = [kind for kind in type(method).__mro__ if issubclass(kind, Method)]
+    own = [kind for part in parts_of(method) for kind in type(part).__mro__ if issubclass(kind, Method)]
     code = [source_digest(kind) for kind in own if not kind.__module__.startswith("counterpoint.")]
     return {"spec": str(method), "uses": uses, "code": code}
 

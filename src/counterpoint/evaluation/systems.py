@@ -15,6 +15,7 @@ from counterpoint.evaluation.config import Evaluation, System
 from counterpoint.evaluation.merging import check_mergekit, merged_model
 from counterpoint.llm import LLM
 from counterpoint.methods import LGCD, Plain, load_methods, parse_method
+from counterpoint.methods.combined import parts_of
 from counterpoint.planning import outline_branches
 from counterpoint.scale.cluster import Answer, Assignment, Cluster
 from counterpoint.scale.vllm.launch import loading_for
@@ -52,12 +53,13 @@ def with_controls(systems: Sequence[System]) -> list[System]:
 
     complete = list(systems)
     for system in systems:
-        if isinstance(method := parse_method(system.method), LGCD):
+        *context, method = parts_of(parse_method(system.method))
+        if isinstance(method, LGCD):
             kept = {
                 name: getattr(method, name)
                 for name in ("plausibility", "threshold", "alpha", "beta", "candidates")
             }
-            spec = str(LGCD(base="self", **kept))
+            spec = " + ".join(map(str, [*context, LGCD(base="self", **kept)]))
             name = spec if system.name == system.method else f"{system.name} control"
             control = system.model_copy(update={"name": name, "method": spec})
             if behaviour(control) not in map(behaviour, complete):

@@ -15,6 +15,7 @@ from counterpoint.methods.base import (
 from counterpoint.methods.cad import CAD
 from counterpoint.methods.cd import CD
 from counterpoint.methods.coiecd import COIECD
+from counterpoint.methods.combined import Combined
 from counterpoint.methods.confcd import ConfCD
 from counterpoint.methods.contrastive_search import ContrastiveSearch
 from counterpoint.methods.dola import DoLa
@@ -34,6 +35,7 @@ __all__ = [
     "LGCD",
     "AdaCAD",
     "Branch",
+    "Combined",
     "ConfCD",
     "ContextContrast",
     "Contrast",

@@ -92,8 +92,11 @@ class LGCD(Contrast):
         return () if prompt_logprobs is None else tuple(confidence(prompt_logprobs).tolist())
 
     def rule(self, step: Step) -> Ruling:
+        return self.gated(step, confidence(step.logprobs[0]))
+
+    def gated(self, step: Step, sureness: Tensor) -> Ruling:
+        """The rule, where `sureness` [rows] is what the gate compares with the threshold."""
         adapted, base = step.logprobs[0], step.logprobs[-1]
-        sureness = confidence(adapted)
         histories = None
         if self.threshold == "adaptive":
             histories = [

@@ -6,14 +6,17 @@ import re
 from dataclasses import MISSING, fields
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from counterpoint.errors import InputError, first_line
 from counterpoint.methods.base import Method
-from counterpoint.methods.syntax import read_spec
+from counterpoint.methods.combined import Combined
+from counterpoint.methods.lgcd import LGCD
+from counterpoint.methods.syntax import read_spec, split_spec
 from counterpoint.user_code import import_source, read_source
 
 ENTRY_POINT_GROUP = "counterpoint.methods"
+QUOTING = "Put a value that holds ' + ' in double quotes."
 
 M = TypeVar("M", bound=type[Method])
 
@@ -82,6 +85,27 @@ def parse_method(spec: str | Method) -> Method:
         return spec
     if not isinstance(spec, str):
         raise InputError(f"A method is a spec such as 'adacad', or an object such as AdaCAD(), not {spec!r}.")
+    first, *others = split_spec(spec)
+    if not others:
+        return _parse_one(first)
+    if len(others) > 1:
+        raise InputError(f"{spec!r} joins {len(others) + 1} methods, and only two combine. {QUOTING}")
+    try:
+        parts: list[Any] = [_parse_one(first), _parse_one(others[0])]
+    except InputError as error:
+        raise InputError(f"{error} Here ' + ' joins two methods. {QUOTING}") from None
+    return Combined(*sorted(parts, key=lambda part: isinstance(part, LGCD)))
+
+
+def has_spec(method: Method) -> bool:
+    """Whether what it prints would give it back."""
+    try:
+        return parse_method(str(method)) == method
+    except InputError:
+        return False
+
+
+def _parse_one(spec: str) -> Method:
     name, options = read_spec(spec)
     kind = _find(name)
     known = [item.name for item in fields(kind)]

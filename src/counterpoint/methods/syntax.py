@@ -1,4 +1,4 @@
-"""The text form of a method: `NAME` or `NAME:key=value,key=value`."""
+"""The text form of a method: `NAME` or `NAME:key=value,key=value`, and two joined by ` + `."""
 
 import json
 import re
@@ -8,16 +8,18 @@ from counterpoint.errors import InputError
 
 _JSON_STRING = r'"(?:[^"\\]|\\.)*"'
 _PAIR = re.compile(rf'\s*+([^=,"]++)=\s*+(?:({_JSON_STRING})\s*|([^,]*))(?:,|\Z)')
-_COMBINATION = re.compile(r"\s\+\s")
+_STRING_OR_PLUS = re.compile(rf"{_JSON_STRING}|(\s\+\s)")
+
+
+def split_spec(spec: str) -> list[str]:
+    """The methods that ` + ` joins. Inside a quoted value it is text."""
+    cuts = [edge for found in _STRING_OR_PLUS.finditer(spec) if found[1] for edge in found.span()]
+    edges = [0, *cuts, len(spec)]
+    return [spec[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
 
 
 def read_spec(spec: str) -> tuple[str, dict[str, str]]:
     """Splits a spec into its name and its options, which are still text."""
-    if _COMBINATION.search(re.sub(_JSON_STRING, '""', spec)):
-        raise InputError(
-            f"{spec!r}: ' + ' is reserved for combining methods, which is not supported. "
-            "Name one method, and put a value that holds ' + ' in double quotes."
-        )
     name, _, rest = spec.strip().partition(":")
     options: dict[str, str] = {}
     while rest:

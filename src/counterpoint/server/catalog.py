@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from counterpoint.backend import Backend
 from counterpoint.errors import InputError
-from counterpoint.methods import CD, LGCD, AdaCAD, Method, Plain, known_methods, parse_method
+from counterpoint.methods import CD, LGCD, AdaCAD, Combined, Method, Plain, known_methods, parse_method
 from counterpoint.methods.base import AdapterFolder, Branch
 from counterpoint.names import Name, name_of
 from counterpoint.planning import needs_context, outline_branches
@@ -22,8 +22,9 @@ class Wish:
     """Whether the request named it in `method`, so that nothing else may run in its place."""
 
     def given(self, has_context: bool) -> Method:
-        idle = not has_context and needs_context(outline_branches(self.method))
-        return Plain() if idle and not self.binding else self.method
+        if has_context or self.binding or not needs_context(outline_branches(self.method)):
+            return self.method
+        return self.method.recall if isinstance(self.method, Combined) else Plain()
 
 
 class Catalog:

@@ -50,14 +50,15 @@ class Item:
     request: Request
     context_source: str | None
     lacked_context: bool
-    """Whether it runs as `plain` in place of a context method."""
+    """Whether it runs without the context method that was wished for."""
     prompt: str = ""
     """As the client sent it, for a text completion."""
     echoes: bool = False
 
     @property
     def notes(self) -> list[str]:
-        return ["No context was found, so this request ran as plain."] if self.lacked_context else []
+        ran = f"No context was found, so this request ran as {self.request.method}."
+        return [ran] if self.lacked_context else []
 
 
 @dataclass(frozen=True)

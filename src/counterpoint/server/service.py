@@ -109,7 +109,7 @@ class Service:
         logger.info(
             f"{reply.id} {ticket.outcome}: method={method} context={source} prompt_tokens={prompt_tokens} "
             f"completion_tokens={ticket.tokens} seconds={seconds:.2f}"
-            + (" (ran as plain: no context was found)" if lacked else "")
+            + (" (no context was found, so the context method did not run)" if lacked else "")
         )
 
 

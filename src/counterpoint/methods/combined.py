@@ -1,0 +1,105 @@
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from counterpoint.errors import InputError
+from counterpoint.methods.apply import LOWEST_LOGPROB
+from counterpoint.methods.base import Branch, ContextContrast, Method, Ruling, Setting, Step
+from counterpoint.methods.lgcd import LGCD
+from counterpoint.methods.maths import confidence
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Rulings(Ruling):
+    """Keeps what each part's mask needs."""
+
+    context: Ruling
+    corrected: Tensor
+    recall: Ruling
+
+
+@dataclass(frozen=True)
+class Combined(Method):
+    """A context method, and then LGCD with that method's distribution in place of the fine-tune's."""
+
+    context: ContextContrast
+    recall: LGCD
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.context, ContextContrast) and isinstance(self.recall, LGCD)):
+            names = " and ".join(getattr(part, "name", repr(part)) for part in (self.context, self.recall))
+            raise InputError(
+                f"{names} cannot be combined. Join a context method to lgcd: 'adacad + lgcd:base=MODEL'."
+            )
+        object.__setattr__(self, "name", f"{self.context.name} + {self.recall.name}")
+
+    def __str__(self) -> str:
+        return f"{self.context} + {self.recall}"
+
+    def prepare(self, setting: Setting) -> Self:
+        return replace(self, context=self.context.prepare(setting), recall=self.recall.prepare(setting))
+
+    def branches(self) -> tuple[Branch, ...]:
+        return *self.context.branches(), *self.recall.branches()[1:]
+
+    @property
+    def prompt_history(self) -> int:
+        return max(self.context.prompt_history, self.recall.prompt_history)
+
+    def initial_state(self, prompt_logprobs: Tensor | None) -> tuple[Any, Any] | None:
+        def own_state(part: Method) -> Any:
+            if prompt_logprobs is None or not part.prompt_history:
+                return part.initial_state(None)
+            return part.initial_state(prompt_logprobs[-part.prompt_history :])
+
+        first, second = own_state(self.context), own_state(self.recall)
+        return None if first is None and second is None else (first, second)
+
+    def rule(self, step: Step) -> Ruling:
+        context_step = self._context_step(step)
+        context = self.context.rule(context_step)
+        corrected = context.scores.log_softmax(-1).clamp_min(LOWEST_LOGPROB)
+        recall_step = self._recall_step(step, corrected, step.allowed)
+        # A token that the context method rules out must not shut the gate. Bans come after the gate.
+        kept = self.context.mask(replace(context_step, allowed=torch.ones_like(step.allowed)), context)
+        sureness = confidence(context.scores.masked_fill(~kept, -math.inf).log_softmax(-1))
+        recall = self.recall.gated(recall_step, sureness)
+        states = None
+        if step.states[0] is not None:
+            firsts, seconds = context.states or context_step.states, recall.states or recall_step.states
+            states = list(zip(firsts, seconds, strict=True))
+        return _Rulings(
+            scores=recall.scores,
+            weight=context.weight,
+            gate=recall.gate,
+            rival=context.rival,
+            states=states,
+            context=context,
+            corrected=corrected,
+            recall=recall,
+        )
+
+    def mask(self, step: Step, ruling: Ruling) -> Tensor:
+        assert isinstance(ruling, _Rulings)
+        kept = self.context.mask(self._context_step(step), ruling.context) & step.allowed
+        return self.recall.mask(self._recall_step(step, ruling.corrected, kept), ruling.recall)
+
+    def _context_step(self, step: Step) -> Step:
+        own = step.logprobs[: len(self.context.branches())]
+        return replace(step, logprobs=own, states=_part_states(step, 0))
+
+    def _recall_step(self, step: Step, corrected: Tensor, allowed: Tensor) -> Step:
+        base = step.logprobs[len(self.context.branches()) :] or step.logprobs[:1]  # base=self has no branch
+        return replace(step, logprobs=(corrected, *base), allowed=allowed, states=_part_states(step, 1))
+
+
+def _part_states(step: Step, part: int) -> Sequence[Any]:
+    return [state and state[part] for state in step.states]
+
+
+def parts_of(method: Method) -> tuple[Method, ...]:
+    return (method.context, method.recall) if isinstance(method, Combined) else (method,)
