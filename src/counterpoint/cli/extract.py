@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from rich import box
@@ -11,6 +11,11 @@ from rich.console import Console
 from rich.table import Table
 
 from counterpoint.cli import flags
+from counterpoint.cli.reading import read_text
+from counterpoint.cli.tables import show_table
+
+if TYPE_CHECKING:
+    from counterpoint.extraction.check import Check
 
 
 def extract(
@@ -22,14 +27,26 @@ def extract(
         Literal["ffn", "qv", "all"],
         typer.Option(help="Feed-forward matrices, attention's queries and values, or all linear layers."),
     ] = "ffn",
+    check: Annotated[
+        Path | None, typer.Option(help="A text file on which to measure how much the adapter restores.")
+    ] = None,
+    calibrate: Annotated[
+        Path | None, typer.Option(help="A text file on which to train the adapter towards the base.")
+    ] = None,
+    steps: Annotated[int | None, typer.Option(help="With --calibrate: how many steps. Default 200.")] = None,
+    encoding: Annotated[str, typer.Option(help="The encoding of those files.")] = "utf-8",
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an adapter in that folder.")
     ] = False,
     base_revision: Annotated[str | None, flags.model_flag("A branch, tag or commit of the base.")] = None,
     revision: Annotated[str | None, flags.model_flag("A branch, tag or commit of the fine-tune.")] = None,
+    dtype: flags.Dtype = None,
+    device: flags.Device = None,
     trust_remote_code: flags.TrustRemoteCode = None,
 ) -> None:
     """Write LGCD's adapter, which takes a fine-tune back towards its base, as a PEFT folder."""
+    checked, calibrated = (read_text(path, encoding) if path else None for path in (check, calibrate))
+
     from counterpoint.extraction.extract import extract as run
     from counterpoint.methods import LGCD
 
@@ -39,17 +56,45 @@ def extract(
         output,
         rank=rank,
         scope=scope,
+        check=checked,
+        calibrate=calibrated,
+        steps=steps,
+        dtype=dtype,
+        device=device,
         base_revision=base_revision,
         adapted_revision=revision,
         trust_remote_code=bool(trust_remote_code),
         overwrite=overwrite,
     )
-    Console().print(_shares_by_layer(result.kept_by_matrix))
-    if result.kept is not None:
+    if not calibrate:
+        Console().print(_shares_by_layer(result.kept_by_matrix))
+    if result.kept is not None and not calibrate:
         print(f"Rank {rank} kept {result.kept:.1%} of the squared difference in the {scope} matrices.")
-        if result.kept < 0.5:
-            print("Most of the difference is lost, so LGCD may restore little. A higher --rank keeps more.")
+        if result.kept < 0.5 and not result.check:
+            print("Most of the difference is lost, so LGCD may restore little. --check TEXT measures that.")
+    if result.check:
+        _show_check(result.check, str(check or f"a held-out part of {calibrate}"))
     print(f"Wrote {output}. Use it on {adapted} as the method {LGCD(adapter=str(output))}")
+
+
+def _show_check(check: "Check", text: str) -> None:
+    divergences = {
+        "The fine-tune": check.before,
+        "With the adapter": check.after,
+        "With it before calibration": check.uncalibrated,
+        "With this scope at full rank": check.scope_restored,
+        "With scope all at full rank": check.all_restored,
+    }
+    rows = [
+        [name, f"{own:.4f}", f"{check.share(own):.0%}"]
+        for name, own in divergences.items()
+        if own is not None
+    ]
+    show_table(
+        f"KL from the base, on {check.tokens} tokens of {text}", ["", "nats a token", "removed"], rows, 1
+    )
+    margin = "" if check.margin is None else f" (give or take {100 * check.margin:.0f} points)"
+    print(f"The adapter removes {check.removed:.0%} of the divergence{margin}.", *check.advice, sep="\n")
 
 
 def _shares_by_layer(shares: dict[str, float | None]) -> Table:

@@ -9,14 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from transformers.pytorch_utils import Conv1D
 
 from counterpoint.errors import CounterpointWarning, InputError
+from counterpoint.extraction.check import Check
 from counterpoint.extraction.checkpoint import Checkpoint, WeightSource
 from counterpoint.extraction.destination import check_destination, staged
+from counterpoint.extraction.progress import counted
 from counterpoint.extraction.scopes import clear_keys, layers_in_scope
+from counterpoint.extraction.study import Study, plan_study
 from counterpoint.extraction.svd import low_rank
 from counterpoint.methods.base import Scope
 from counterpoint.models.adapter_folder import (
@@ -27,6 +28,7 @@ from counterpoint.models.adapter_folder import (
     ModelRecord,
     write_adapter,
 )
+from counterpoint.models.loading import LoadSettings
 from counterpoint.models.matrices import fingerprint
 
 
@@ -36,6 +38,7 @@ class Extraction:
 
     folder: Path
     record: AdapterRecord
+    check: Check | None = None
 
     @property
     def kept(self) -> float | None:
@@ -53,27 +56,36 @@ def extract(
     *,
     rank: int = 32,
     scope: Scope = "ffn",
+    check: str | None = None,
+    calibrate: str | None = None,
+    steps: int | None = None,
+    dtype: str | torch.dtype | None = None,
+    device: str | torch.device | None = None,
     base_revision: str | None = None,
     adapted_revision: str | None = None,
     trust_remote_code: bool = False,
     overwrite: bool = False,
     progress: bool = True,
 ) -> Extraction:
-    """Writes a PEFT folder for `adapted` that approximates `base`. Each is a hub id or a folder."""
+    """Writes a PEFT folder for `adapted` that approximates `base`. Each is a hub id or a folder.
+
+    `calibrate` is a text to train it on for `steps`, and `check` one to measure it on. Both load the models.
+    """
     if not isinstance(rank, int) or rank < 1:
         raise InputError(f"rank cannot be {rank!r}. Give a positive whole number, such as 32.")
     if scope not in typing.get_args(Scope):
         raise InputError(f"Unknown scope {scope!r}. Use ffn, qv or all.")
     folder = Path(output).expanduser().resolve()
     check_destination(folder, overwrite)
+    names = os.fspath(base), os.fspath(adapted)
+    sources = (
+        Checkpoint(names[0], base_revision, trust_remote_code),
+        Checkpoint(names[1], adapted_revision, trust_remote_code),
+    )
+    settings = LoadSettings(adapted_revision, dtype, device, trust_remote_code=trust_remote_code)
+    study = plan_study(*names, settings, base_revision, check=check, calibrate=calibrate, steps=steps)
     return extract_weights(
-        Checkpoint(os.fspath(base), base_revision, trust_remote_code),
-        Checkpoint(os.fspath(adapted), adapted_revision, trust_remote_code),
-        folder,
-        rank=rank,
-        scope=scope,
-        overwrite=overwrite,
-        progress=progress,
+        *sources, folder, rank=rank, scope=scope, overwrite=overwrite, progress=progress, study=study
     )
 
 
@@ -86,6 +98,7 @@ def extract_weights(
     scope: Scope,
     overwrite: bool,
     progress: bool,
+    study: Study | None = None,
 ) -> Extraction:
     layers = layers_in_scope(adapted.module, scope, adapted.name)
     _check_shapes(base, adapted, layers, layers_in_scope(base.module, scope, base.name))
@@ -95,8 +108,11 @@ def extract_weights(
 
     factors: dict[str, Factors] = {}
     matrices: dict[str, MatrixRecord] = {}
-    for layer in _with_progress(layers) if progress else layers:
+    for layer in counted(layers, "Extracted", "matrices") if progress else layers:
         factors[layer], matrices[layer] = _extract_matrix(base, adapted, layer, rank, scope)
+    start = None
+    if study and study.steps:
+        start, factors = factors, study.calibrate(scope, factors, progress)
 
     digests = adapted.digests()
     record = AdapterRecord(
@@ -107,11 +123,12 @@ def extract_weights(
         scope=scope,
         matrices=matrices,
         digests=digests,
+        calibration_steps=study.steps if study else 0,
     )
     with staged(folder, overwrite) as staging:
         write_adapter(staging, factors, record, conv1d)
-    extraction = Extraction(folder, record)
-    if extraction.kept is None:
+    extraction = Extraction(folder, record, study.check(scope, factors, start) if study else None)
+    if extraction.kept is None and not start:
         message = (
             f"{base.name} and {adapted.name} have identical {scope} matrices, so the adapter changes "
             "nothing. Check that the base is the checkpoint that the fine-tune started from."
@@ -153,18 +170,6 @@ def _extract_matrix(
     energy = float(torch.linalg.vector_norm(difference, dim=1).double().square().sum())
     factors, kept = low_rank(difference, rank)
     return factors, MatrixRecord(energy=energy, kept=min(kept, energy))
-
-
-def _with_progress(layers: list[str]) -> Iterable[str]:
-    console = Console(stderr=True)
-    if console.is_terminal or console.is_jupyter:
-        yield from track(layers, "Extracting", console=console)
-        return
-    # A log shows no moving bar, so it gets a line for each tenth.
-    for done, layer in enumerate(layers, 1):
-        yield layer
-        if done * 10 // len(layers) > (done - 1) * 10 // len(layers):
-            console.print(f"Extracted {done} of {len(layers)} matrices")
 
 
 def _share(matrices: Iterable[MatrixRecord]) -> float | None:

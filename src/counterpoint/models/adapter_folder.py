@@ -52,6 +52,8 @@ class AdapterRecord(_Versioned):
     matrices: dict[str, MatrixRecord]
     digests: dict[str, str]
     """Of the adapted model's matrices, whether or not they are in the scope."""
+    calibration_steps: int = 0
+    """If there were any, `matrices` describes the SVD that they started from."""
 
 
 def write_adapter(folder: Path, factors: Mapping[str, Factors], record: AdapterRecord, conv1d: bool) -> None:
