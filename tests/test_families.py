@@ -7,6 +7,7 @@ import pytest
 import reference as ref
 import tiny
 import torch
+from cases import recite
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
 from counterpoint import LLM, InputError, Request
@@ -116,6 +117,9 @@ def test_an_encoder_decoder_model():
     assert llm.score(Request(prompt=PROMPT, contrast_prompt=BARE), ["yes"]) == pytest.approx(
         [expected], abs=1e-3
     )
+    asked = {"prompt": "Say <yes>", "context_between": [("<", ">")], "method": recite(TOKENIZER, "yes")}
+    whole, bare = (llm.score(Request(prompt=own), ["yes"])[0] for own in ("Say <yes>", "Say <>"))
+    assert llm.generate(**asked, cite=True).citations[0].dependence == pytest.approx(whole - bare, abs=1e-3)
     for method in ("dola", "contrastive-search", "lgcd:adapter=anywhere"):
         with pytest.raises(InputError, match="has an encoder"):
             llm.generate(prompt=PROMPT, method=method)

@@ -4,7 +4,16 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from counterpoint.completion import Completion, Piece, Score, TokenLogprobs, TraceStep, Usage
+    from counterpoint.completion import (
+        Citation,
+        CitedSpan,
+        Completion,
+        Piece,
+        Score,
+        TokenLogprobs,
+        TraceStep,
+        Usage,
+    )
     from counterpoint.errors import (
         CounterpointError,
         CounterpointWarning,
@@ -45,6 +54,8 @@ __all__ = [
     "LGCD",
     "LLM",
     "AdaCAD",
+    "Citation",
+    "CitedSpan",
     "Combined",
     "Completion",
     "ConfCD",

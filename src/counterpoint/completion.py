@@ -77,6 +77,34 @@ class TokenLogprobs(Logprob):
 
 
 @dataclass(frozen=True)
+class CitedSpan:
+    """A document, or one of its sentences."""
+
+    document: int
+    """Its place among the request's documents, from 0."""
+    start: int
+    end: int
+    text: str
+    dependence: float
+    """How far the answer's sentence falls in log-probability without this span, in nats."""
+
+
+@dataclass(frozen=True)
+class Citation:
+    """One sentence of an answer, and what it depends on. That says nothing of its truth."""
+
+    start: int
+    end: int
+    text: str
+    sources: tuple[CitedSpan, ...]
+    """Those that reach `cite_threshold`, strongest first."""
+    dependence: float
+    """How far it falls with no context at all."""
+    uses_context: bool
+    """With no sources, this tells documents that say the same from documents that are not needed."""
+
+
+@dataclass(frozen=True)
 class Completion:
     text: str
     token_ids: list[int]
@@ -92,6 +120,7 @@ class Completion:
     """The share of tokens at which the gate was open, for a method that has one."""
     error: str | None = None
     """Why this request of a batch failed."""
+    citations: list[Citation] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -1,7 +1,7 @@
 """Decoding options: their defaults, their limits and how callers pass them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any, Literal, TypedDict
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -11,8 +11,11 @@ MAX_BEAMS = 256
 MAX_TOP_LOGPROBS = 1000
 # The logit bias that takes a token out of the running.
 BAN = -100
+# Leaving out a passage that has no bearing moves a sentence by up to about this much, in nats.
+CITE_THRESHOLD = 2.0
 
 TokenId = Annotated[int, Field(ge=0)]
+CitedUnit = Literal["document", "sentence"]
 
 
 class Options(TypedDict, total=False):
@@ -41,6 +44,8 @@ class Options(TypedDict, total=False):
     trace: bool | None
     trace_top: int | None
     logprobs: int | None
+    cite: bool | CitedUnit | None
+    cite_threshold: float | None
 
 
 class DecodingOptions(BaseModel):
@@ -72,6 +77,11 @@ class DecodingOptions(BaseModel):
     trace: bool = False
     trace_top: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
     logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
+    cite: Annotated[
+        CitedUnit | None,
+        BeforeValidator(lambda cite: "document" if cite is True else None if cite is False else cite),
+    ] = None
+    cite_threshold: float = CITE_THRESHOLD
 
     @property
     def has_grammar(self) -> bool:
@@ -102,5 +112,7 @@ def check_combination(options: DecodingOptions) -> None:
         raise InputError("response_format decides where the text ends. Leave out min_tokens and ignore_eos.")
     if options.trace_top and not options.trace:
         raise InputError("trace_top adds to the trace. Set trace too.")
+    if options.cite_threshold != CITE_THRESHOLD and not options.cite:
+        raise InputError("cite_threshold decides what is cited. Set cite too.")
     if options.beams == 1 and options.length_penalty != 1:
         raise InputError("length_penalty only ranks beams. Set beams above 1, or leave it out.")

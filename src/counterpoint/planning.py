@@ -21,6 +21,7 @@ from counterpoint.models.budget import show_size
 from counterpoint.options import DecodingOptions, check_combination, read_options
 from counterpoint.prompts.builder import check_template_fields
 from counterpoint.prompts.fitting import Reader, fit_prompts
+from counterpoint.prompts.omissions import check_citable, omissions
 from counterpoint.prompts.templates import find_template
 from counterpoint.request import Request, TokenQuery
 
@@ -48,6 +49,8 @@ class Cast(Generic[M, V]):
 def choose_method(request: Request) -> Method:
     """Checks all that needs no model."""
     request.check()
+    if request.cite:
+        check_citable(request)
     if request.prompt is None and request.messages is None:
         check_template_fields(request, find_template(request.template))
     if request.method is None:
@@ -155,7 +158,12 @@ class Planner(ABC, Generic[M, V]):
             usage=Usage(prompt_tokens=len(prompts.tokens[0]), truncated_tokens=prompts.truncated_tokens),
             streamed=streamed,
             speculation=self._speculation,
+            decoder_start=self._main.decoder_start if self._main.has_encoder else (),
         )
+        if options.cite:
+            reader, read = cast.readers[0], prompts.context_characters
+            omitted = omissions(request, reader, cast.template_arguments, options.cite, read)
+            brief = replace(brief, omissions=omitted)
         grammar = self.grammars.compile(options.response_format, phase) if options.has_grammar else None
         briefs = (replace(brief, sample_index=i, grammar=grammar and grammar.fork()) for i in range(count))
         return [self._job(cast, prompts.tokens, own) for own in briefs]
@@ -200,8 +208,8 @@ class Planner(ABC, Generic[M, V]):
         self._check_runs(method, branches, options)
         if options.chat_template_kwargs and not self._library.builder.is_chat(request):
             raise InputError("chat_template_kwargs is set, but this request uses no chat template. Drop it.")
-        # Reasoning quotes the context, and the context-free branch would then read it too.
-        thinking = {"enable_thinking": False} if needs_context(branches) else {}
+        # Reasoning quotes the context, and a prompt without the context would then have it too.
+        thinking = {"enable_thinking": False} if needs_context(branches) or options.cite else {}
         weights = [self._library.weights(branch) for branch in branches]
         return Cast(method, branches, weights, thinking | options.chat_template_kwargs)
 

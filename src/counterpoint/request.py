@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from counterpoint.errors import InputError
-from counterpoint.options import DecodingOptions
-from counterpoint.prompts.inline import Passage, check_delimiters, find_passages, with_passages
+from counterpoint.options import CitedUnit, DecodingOptions
+from counterpoint.prompts.inline import Passage, check_delimiters, find_passages, in_place, with_passages
 from counterpoint.prompts.messages import Message, text_messages
 
 if TYPE_CHECKING:
@@ -66,6 +66,8 @@ class Request:
     trace: bool | None = None
     trace_top: int | None = None
     logprobs: int | None = None
+    cite: bool | CitedUnit | None = None
+    cite_threshold: float | None = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -74,11 +76,14 @@ class Request:
         return {name: value for name, value in values.items() if value is not None}
 
     @property
+    def documents(self) -> list[str]:
+        given = [self.context] if isinstance(self.context, str) else self.context or []
+        return [passage.text for passage in self.passages] or list(given)
+
+    @property
     def context_text(self) -> str:
         """The documents that are not blank, as one text."""
-        documents = [self.context] if isinstance(self.context, str) else self.context or []
-        documents = [*documents, *(passage.text for passage in self.passages)]
-        return "\n\n".join(document for document in documents if document.strip())
+        return "\n\n".join(document for document in self.documents if document.strip())
 
     @cached_property
     def passages(self) -> list[Passage]:
@@ -100,6 +105,17 @@ class Request:
         if self.passages:
             return replace(bare, prompt=self.prompt_with(""))
         return bare if self.contrast_prompt is None else replace(bare, prompt=self.contrast_prompt)
+
+    def with_documents(self, documents: Sequence[str]) -> Request:
+        """The same request, with one of these texts in the place of each of its documents."""
+        if not self.passages:
+            return replace(self, context=documents)
+        bare = replace(self, context_between=None, context_in_tools=None)
+        if self.messages is not None:
+            return replace(bare, messages=in_place(text_messages(self.messages), self.passages, documents))
+        return replace(
+            bare, prompt=in_place([{"content": self.prompt}], self.passages, documents)[0]["content"]
+        )
 
     def prompt_with(self, context: str) -> str:
         """The verbatim prompt, with `context` between its delimiters."""

@@ -8,15 +8,22 @@ _END = regex.compile(
     rf"(?:(?<!{_ABBREVIATION})\.|[!?\u2026\u061f\u0964]){_CLOSERS}(?=\s+[^\s\p{{Ll}}])"
     rf"|[\u3002\uff01\uff1f]+{_CLOSERS}|\n"
 )
+_LIST_NUMBER = regex.compile(r"\s*(\d{1,2})\. +\S")
 
 
-def sentence_spans(text: str) -> list[tuple[int, int]]:
-    """Where each sentence starts and ends, without the space around it."""
+def sentence_spans(text: str, *, numbers: bool = False) -> list[tuple[int, int]]:
+    """Where each sentence starts and ends, without the space around it.
+
+    With `numbers`, one needs no letter, so that a year counts. A list's numbering does not.
+    """
     ends = [*(match.end() for match in _END.finditer(text)), len(text)]
-    spans = []
+    spans, listed = [], 0
     for start, end in zip([0, *ends], ends, strict=False):
         part = text[start:end]
-        if any(character.isalpha() for character in part) or (part.strip() and len(ends) == 1):
+        figures = numbers and any(map(str.isdigit, part))
+        if figures and (item := _LIST_NUMBER.match(text, start)) and int(item[1]) in (1, listed + 1):
+            figures, listed = False, int(item[1])
+        if figures or any(map(str.isalpha, part)) or (part.strip() and len(ends) == 1):
             spans.append((end - len(part.lstrip()), start + len(part.rstrip())))
     return spans
 

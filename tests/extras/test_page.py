@@ -92,3 +92,17 @@ def test_a_key_unlocks_a_model_with_no_chat_template(page, kit, tmp_path):
         run(page)
         assert server.metric("requests_total", method="adacad", outcome="finished") == 1
         assert "sesame" not in page.locator("#request").text_content()
+
+
+def test_citations_show_a_documents_text_as_text(page, server, library):
+    documents = [f"{CONTEXT} {MARKUP}", "It is cold."]
+    page.goto(server.url)
+    page.get_by_label("Documents").fill("\n---\n".join(documents))
+    page.get_by_label("Question").fill(QUESTION)
+    page.get_by_label("Most tokens").fill("40")
+    page.get_by_label("Cite").select_option("document")
+    run(page)
+    wanted = library.generate(messages=USER, context=documents, max_tokens=40, cite=True).citations
+    quoted = [source.text for citation in wanted for source in citation.sources]
+    assert documents[0] in quoted
+    assert page.locator("article").last.locator("q").all_text_contents() == quoted

@@ -25,6 +25,7 @@ def create(server, extra=None, **body):
     [
         *((spec, spec) for spec in ("plain", "adacad", "cad:alpha=2", "dola", "contrastive-search")),
         ("lgcd:adapter=recall", "lgcd:adapter={adapter}"),
+        ("adacad + lgcd:adapter=recall", "adacad + lgcd:adapter={adapter}"),
         ("cd:amateur=small", "cd:amateur={amateur}"),
     ],
 )
@@ -378,3 +379,32 @@ def test_a_failing_request_harms_no_other_and_leaves_no_text_in_the_log(server):
     assert "RuntimeError" in server.log.read_text()
     assert "swordfish" not in server.log.read_text() + server.http.get("/metrics").text
     assert eventually(lambda: server.metric("kv_cache_bytes") == 0)
+
+
+def test_a_combined_method_with_no_context_runs_its_other_part_and_says_so(server):
+    report = server.chat(model="tiny@adacad + lgcd:adapter=recall")["counterpoint"]
+    assert report["method"] == "lgcd:adapter=recall"
+    assert report["notes"] == ["No context was found, so this request ran as lgcd:adapter=recall."]
+    assert server.post(messages=USER, method="adacad + lgcd:adapter=recall").status_code == 400
+
+
+def test_citations_come_whole_and_on_a_streams_last_chunk(server, library):
+    documents, options = [" ", CONTEXT, "It is cold."], {"cite": True, "cite_threshold": -1000}
+    wanted = library.generate(messages=USER, context=documents, max_tokens=12, **options).citations
+    whole = create(server, {"documents": documents, **options}).counterpoint["citations"]
+    *chunks, last = create(server, {"documents": documents, **options}, stream=True)
+    assert not any("citations" in chunk.counterpoint for chunk in chunks)
+    for found in (whole, last.counterpoint["citations"]):
+        sources = {own["document"]: own["dependence"] for own in found[0]["sources"]}
+        assert sources.keys() == {1, 2}
+        assert sources == pytest.approx({own.document: own.dependence for own in wanted[0].sources}, abs=1e-3)
+    method = say(library.tokenizer, " Go. Go.")
+    echoed = server.post(
+        "/v1/completions", prompt="Go.", echo=True, documents=documents, method=method, cite=True
+    )
+    assert [(own["start"], own["end"]) for own in echoed.json()["counterpoint"]["citations"]] == [
+        (4, 7),
+        (8, 11),
+    ]
+    refused = server.post(messages=USER, cite=True)
+    assert (refused.status_code, "has none" in refused.text) == (400, True)

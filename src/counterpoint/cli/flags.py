@@ -11,6 +11,7 @@ import typer
 
 from counterpoint.cli.reading import read_json_object, read_pairs
 from counterpoint.errors import InputError
+from counterpoint.options import CITE_THRESHOLD
 
 if TYPE_CHECKING:
     from counterpoint.scale.cluster import Cluster
@@ -20,8 +21,8 @@ def panel(title: str) -> Callable[..., Any]:
     return lambda help, *names, **settings: typer.Option(*names, help=help, rich_help_panel=title, **settings)
 
 
-model_flag, prompt_flag, decoding_flag, file_flag, ray_flag = map(
-    panel, ("Model", "Prompt", "Decoding", "Reading files", "Ray")
+model_flag, prompt_flag, decoding_flag, cite_flag, file_flag, ray_flag = map(
+    panel, ("Model", "Prompt", "Decoding", "Citations", "Reading files", "Ray")
 )
 
 Model = Annotated[str, typer.Option(help="A hub id or a folder.")]
@@ -171,6 +172,21 @@ class Wording(Group):
 
 
 @dataclass
+class Citing(Group):
+    cite: Annotated[bool | None, cite_flag("Say which sources each sentence depends on.", "--cite")] = None
+    cite_by: Annotated[
+        Literal["document", "sentence"] | None, cite_flag("What counts as a source. Default document.")
+    ] = None
+    cite_threshold: Annotated[
+        float | None, cite_flag(f"The least dependence to cite, in nats. Default {CITE_THRESHOLD:g}.")
+    ] = None
+
+    def given(self) -> dict[str, Any]:
+        given = super().given()
+        return given and {"cite": self.cite_by or "document", "cite_threshold": self.cite_threshold}
+
+
+@dataclass
 class Decoding(Group):
     chat_template_kwargs: Annotated[str | None, prompt_flag("A JSON object for the chat template.")] = None
     truncate: Annotated[
@@ -213,6 +229,10 @@ class Decoding(Group):
 ContextBetween = Annotated[
     list[str] | None,
     file_flag("Delimiters around the context in a prompt, as '<docs>...</docs>'. Repeatable."),
+]
+AnswerIs = Annotated[
+    Literal["index", "number", "letter", "text"] | None,
+    file_flag("How the right choice is written: an index counts from 0, and a number from 1."),
 ]
 
 

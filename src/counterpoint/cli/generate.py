@@ -9,6 +9,7 @@ import typer
 from rich.console import Console
 
 from counterpoint.cli import flags
+from counterpoint.cli.citations import citation_lines
 from counterpoint.cli.flags import prompt_flag, with_groups
 from counterpoint.cli.reading import read_text
 from counterpoint.cli.trace import shaded, show_trace
@@ -39,6 +40,7 @@ def generate(
     *,
     wording: flags.Wording,
     decoding: flags.Decoding,
+    citing: flags.Citing,
     loading: flags.BackendLoading,
 ) -> None:
     """Stream one answer."""
@@ -54,6 +56,7 @@ def generate(
         logprobs=logprobs,
         **wording.given(),
         **decoding.given(),
+        **citing.given(),
     )
     options = read_options(request.options)
     if (logprobs is not None or trace_top) and not as_json:
@@ -90,6 +93,9 @@ def generate(
     print(flush=True)
     if completion.trace:
         show_trace(console, completion.trace)
+    if completion.citations:
+        numbered = [f"Document {number}" for number, _ in enumerate(context or [], 1)]
+        print(*citation_lines(completion.citations, [*numbered, *map(str, context_file or [])]), sep="\n")
 
     usage = completion.usage
     facts = [f"{usage.prompt_tokens} prompt tokens", f"{usage.completion_tokens} written"]

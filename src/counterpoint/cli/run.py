@@ -30,12 +30,14 @@ def run(
     files: flags.Files,
     wording: flags.Wording,
     decoding: flags.Decoding,
+    citing: flags.Citing,
     loading: flags.BatchLoading,
     ray: flags.Ray,
 ) -> None:
     """Answer a file of requests. Run again, it resumes."""
     source = Source(file, Reading(**files.given()))
     defaults = {"method": method, "trace": trace, "logprobs": logprobs, **wording.given(), **decoding.given()}
+    defaults |= citing.given()
 
     from counterpoint.batch.run import Run, run_file
     from counterpoint.methods import load_methods

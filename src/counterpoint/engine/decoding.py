@@ -1,16 +1,19 @@
 """What all jobs that write text on lanes have in common."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from counterpoint.completion import TokenLogprobs, TraceStep
+from counterpoint.completion import Completion, Piece, TokenLogprobs, TraceStep
 from counterpoint.engine import notes
-from counterpoint.engine.job import Job
+from counterpoint.engine.citing import cite
+from counterpoint.engine.job import Job, Steps
 from counterpoint.engine.lane import Lane
-from counterpoint.engine.transcript import Brief, Choice
+from counterpoint.engine.transcript import Brief, Choice, Transcript
 from counterpoint.engine.writing import Writing
 from counterpoint.methods.apply import Verdict, apply_method, no_finite_score
 from counterpoint.models.runner import Output
@@ -20,6 +23,30 @@ class Decoding(Job, Writing):
     def __init__(self, lanes: Sequence[Lane], brief: Brief) -> None:
         Job.__init__(self, lanes)
         Writing.__init__(self, lanes[0].tokens, brief)
+        self._uncited: tuple[Piece, Completion] | None = None
+
+    @abstractmethod
+    def _write(self) -> Steps:
+        """Leaves a lane of the main branch first among `owned`."""
+
+    def steps(self) -> Steps:
+        yield from self._write()
+        if self._uncited:
+            piece, completion = self._uncited
+            self._drop(self.owned[1:])
+            lane = self.owned[0]
+            if lane.runner.forks_freely:
+                # The prompt's own cache stays for the next question, unless the scheduler needs its room.
+                self.owned.append(lane := lane.extended([], origin=None))
+                self.reuses_prefix = True
+            citations = yield from cite(lane, lane.source or self.prompt, self.brief, completion)
+            self._hand_over(piece, replace(completion, citations=citations))
+
+    def _publish(self, piece: Piece, transcript: Transcript) -> None:
+        if transcript.finish_reason and self.brief.omissions:
+            self._uncited = piece, transcript.completion()
+        else:
+            super()._publish(piece, transcript)
 
     def _judge(self, outputs: Sequence[Output], seen: Sequence[list[int]], states: Sequence[Any]) -> Verdict:
         """`outputs` has one entry for each branch, with a row for each text in `seen`."""

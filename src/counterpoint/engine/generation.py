@@ -28,7 +28,7 @@ class Generation(Decoding):
         apart = len(lanes) == 2 and last.runner is not main.runner and main.runner.device.type == "cpu"
         self._lazy = last if apart and brief.speculation and brief.method.can_settle else None
 
-    def steps(self) -> Steps:
+    def _write(self) -> Steps:
         self._state = self.brief.method.initial_state(None)
         drafter = self._drafter()
         while not self._transcript.finish_reason:

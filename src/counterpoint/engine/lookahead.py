@@ -11,7 +11,7 @@ from counterpoint.models.runner import Output
 
 
 class LookaheadSearch(Decoding):
-    def steps(self) -> Steps:
+    def _write(self) -> Steps:
         method, (lane,) = self.brief.method, self.lanes
         assert isinstance(method, Lookahead)
         transcript = self._new_transcript()

@@ -17,10 +17,10 @@ def shared_length(lane: Lane, other: Lane) -> int:
         return 0
     if max(len(lane.tokens), len(other.tokens)) > runner.rope_switch:
         return 0
-    return min(_common(lane.tokens, other.tokens), lane.reusable)
+    return min(common_length(lane.tokens, other.tokens), lane.reusable)
 
 
-def _common(first: Sequence[int], second: Sequence[int]) -> int:
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
 

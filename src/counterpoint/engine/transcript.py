@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from counterpoint.completion import Completion, FinishReason, Piece, TokenLogprobs, TraceStep, Usage
@@ -10,6 +11,7 @@ from counterpoint.engine.grammar import Grammar
 from counterpoint.engine.text import Detokenizer, Phase, ReasoningSplitter, StopFinder, TokenTexts
 from counterpoint.methods import Method
 from counterpoint.options import DecodingOptions
+from counterpoint.prompts.omissions import Omissions
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,10 @@ class Brief:
     """Whether to draft tokens, and to skip a second model where it has no say."""
     sample_index: int = 0
     grammar: Grammar | None = None
+    omissions: Omissions | None = None
+    """Set if the answer is to be cited."""
+    decoder_start: Sequence[int] = ()
+    """Set if the prompt goes to an encoder."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,9 @@ class Writing(Task):
         return Transcript(self.brief, self.sampler.stop_tokens)
 
     def _publish(self, piece: Piece, transcript: Transcript) -> None:
-        if transcript.finish_reason:
-            self.completion = piece.completion = transcript.completion()
+        self._hand_over(piece, transcript.completion() if transcript.finish_reason else None)
+
+    def _hand_over(self, piece: Piece, completion: Completion | None) -> None:
+        self.completion = piece.completion = completion
         if self.brief.streamed:
             self.pieces.append(piece)

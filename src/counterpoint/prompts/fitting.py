@@ -27,6 +27,8 @@ class Reader:
 class Prompts:
     texts: list[str]
     tokens: list[list[int]]
+    context_characters: int
+    """How much of the context they hold."""
     truncated_tokens: int = 0
 
 
@@ -44,8 +46,9 @@ def fit_prompts(
     """
 
     def build(context: str) -> Prompts:
-        texts = [_text(request, reader, context, template_arguments) for reader in readers]
-        return Prompts(texts, [prompt_tokens(request, *pair) for pair in zip(readers, texts, strict=True)])
+        texts = [prompt_text(request, reader, context, template_arguments) for reader in readers]
+        tokens = [prompt_tokens(request, *pair) for pair in zip(readers, texts, strict=True)]
+        return Prompts(texts, tokens, len(context))
 
     def room(prompts: Prompts) -> float:
         pairs = zip(readers, prompts.tokens, strict=True)
@@ -68,7 +71,7 @@ def fit_prompts(
         kept = build(context[:low])
         encoder = readers[0].builder.encoder
         cut = encoder.encode(encoder.shield(context[low:]), add_special_tokens=False)
-        prompts = Prompts(kept.texts, kept.tokens, len(cut))
+        prompts = Prompts(kept.texts, kept.tokens, low, len(cut))
 
     for reader, tokens in zip(readers, prompts.tokens, strict=True):
         check_fits(request, reader, len(tokens), least_room, truncating=wanted_room is not None)
@@ -81,7 +84,7 @@ def check_fits(request: Request, reader: Reader, prompt: int, room: int, *, trun
         raise _too_long(request, reader, size, truncating=truncating)
 
 
-def _text(request: Request, reader: Reader, context: str, template_arguments: Mapping[str, Any]) -> str:
+def prompt_text(request: Request, reader: Reader, context: str, template_arguments: Mapping[str, Any]) -> str:
     wanted = reader.branch.context
     passage = wanted if isinstance(wanted, str) else context if wanted else ""
     if request.prompt is None:

@@ -90,6 +90,11 @@ def with_passages(turns: Sequence[Message], passages: Sequence[Passage], context
         for passage in passages:
             parts.append(passage.text[: max(left, 0)])
             left -= len(passage.text) + 2
+    return in_place(turns, passages, parts)
+
+
+def in_place(turns: Sequence[Message], passages: Sequence[Passage], parts: Sequence[str]) -> list[Message]:
+    """Puts one of the `parts` where each passage stands."""
     changed = list(turns)
     for passage, part in reversed(list(zip(passages, parts, strict=True))):
         turn = changed[passage.turn]

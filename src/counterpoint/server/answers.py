@@ -3,13 +3,13 @@
 import json
 import uuid
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from transformers.utils.chat_parsing import ResponseParser
 
-from counterpoint.completion import Completion, Piece, TokenLogprobs, TraceStep
+from counterpoint.completion import Citation, Completion, Piece, TokenLogprobs, TraceStep
 from counterpoint.engine.text import StopFinder
 from counterpoint.engine.writing import Writing
 from counterpoint.server.errors import ApiError
@@ -44,10 +44,30 @@ class Answer:
         self.completion: Completion | None = None
         self.offset = len(item.prompt)
         """Where the next token starts, counted from the start of the prompt that the client sent."""
+        self.citations: list[Citation] | None = None
+        self._told = ""
         self._echo = item.prompt if item.echoes else ""
         self._stop_tokens = job.sampler.stop_tokens
 
     def read(self, piece: Piece) -> Delta:
+        delta = self._read(piece)
+        if self.item.request.cite:
+            self._told += delta.text
+        if piece.completion and piece.completion.citations is not None:
+            self.citations = list(self._placed(piece.completion.citations))
+            if len(self.citations) < len(piece.completion.citations):
+                delta.notes.append("Sentences that hold a tool call or reasoning have no citation.")
+        return delta
+
+    def _placed(self, citations: Sequence[Citation]) -> Iterator[Citation]:
+        """An echo, and a parser that takes text out, move the sentences from where the library found them."""
+        end = len(self.item.prompt) if self.item.echoes else 0
+        for citation in citations:
+            if (start := self._told.find(citation.text, end)) >= 0:
+                end = start + len(citation.text)
+                yield replace(citation, start=start, end=end)
+
+    def _read(self, piece: Piece) -> Delta:
         self.completion = piece.completion
         delta = Delta(
             text=self._echo + piece.text,
@@ -78,8 +98,8 @@ class ParsedAnswer(Answer):
         self._unread: list[int] = []
         """The tokens since the last that the client was told of."""
 
-    def read(self, piece: Piece) -> Delta:
-        delta = super().read(piece)
+    def _read(self, piece: Piece) -> Delta:
+        delta = super()._read(piece)
         if self._parser:
             self._parse(self._parser, piece, delta)
         if delta.finish_reason == "stop" and self._calls:

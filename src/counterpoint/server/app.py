@@ -28,6 +28,7 @@ PAGE = {
     "/page.css": ("page.css", "text/css"),
     "/page.js": ("page.js", "text/javascript"),
     "/tokens.js": ("tokens.js", "text/javascript"),
+    "/citations.js": ("citations.js", "text/javascript"),
     "/examples.js": ("examples.js", "text/javascript"),
 }
 PAGE_HEADERS = {

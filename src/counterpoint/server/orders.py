@@ -84,7 +84,8 @@ class Translator:
         options = self._options(body, wish)
         self._check_documents(len(body.documents or []))
         documents = [_document(own, index) for index, own in enumerate(body.documents or [])]
-        documents = [own for own in documents if own.strip()]
+        # Blank ones stay among the others, as citations count from the start of the list.
+        documents = documents if any(map(str.strip, documents)) else []
         if isinstance(body, ChatBody):
             return self._chat(body, wish, options, documents)
         return self._text(body, wish, options, documents)

@@ -85,6 +85,8 @@ class Reply(ABC):
             report["truncated_tokens"] = answer.usage.truncated_tokens
         if answer.completion and answer.completion.gate_rate is not None:
             report["gate_rate"] = answer.completion.gate_rate
+        if delta.finish_reason and answer.citations is not None:
+            report["citations"] = [asdict(citation) for citation in answer.citations]
         if self._body.trace:
             report["trace"] = [asdict(step) for step in delta.trace]
         return report

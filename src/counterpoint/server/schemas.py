@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from counterpoint.options import BAN, TokenId
+from counterpoint.options import BAN, CitedUnit, TokenId
 from counterpoint.server.errors import ApiError, invalid_body
 
 MAX_TOP_TOKENS = 20
@@ -170,6 +170,8 @@ class Body(Closed):
     contrast_prompt: str | None = None
     trace: bool | None = None
     trace_top: TopTokens | None = None
+    cite: bool | CitedUnit | None = None
+    cite_threshold: float | None = None
     return_token_ids: bool = False
 
     min_tokens: Annotated[int, Field(ge=0)] | None = None

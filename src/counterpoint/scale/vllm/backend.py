@@ -7,8 +7,8 @@ from typing import NoReturn
 from counterpoint.backend import Backend, RunnerChoice, Stats
 from counterpoint.engine.transcript import Brief
 from counterpoint.errors import InputError
-from counterpoint.methods import Branch, Method, parse_method
-from counterpoint.methods.registry import method_sources
+from counterpoint.methods import Branch, Method
+from counterpoint.methods.registry import has_spec, method_sources
 from counterpoint.models.card import Card, Origin
 from counterpoint.models.hub import locate
 from counterpoint.options import DecodingOptions
@@ -40,7 +40,9 @@ class VllmPlanner(Planner[Card, Lora]):
         check_method(method, branches)
         if options.beams > 1:
             raise InputError("vLLM cannot run beams under a method. Use the default backend, or drop beams.")
-        if not _has_spec(method):
+        if options.cite:
+            raise InputError("cite scores the answer, which vLLM cannot do. Use the default backend.")
+        if not has_spec(method):
             raise InputError(
                 f"vLLM's workers find a method by its name, and {type(method).__name__} is not known by "
                 "one. Put it in a file for load_methods, or install it as a plugin."
@@ -91,10 +93,3 @@ class VllmBackend(Backend):
             tokens_drafted=0,
             drafts_accepted=0,
         )
-
-
-def _has_spec(method: Method) -> bool:
-    try:
-        return parse_method(str(method)) == method
-    except InputError:
-        return False

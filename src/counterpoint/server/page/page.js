@@ -1,3 +1,4 @@
+import { citationList } from "./citations.js";
 import { examples } from "./examples.js";
 import { addToken, element, tokenList } from "./tokens.js";
 
@@ -50,7 +51,8 @@ function requestFor(method) {
   const [path, asked] = model.counterpoint.chat
     ? ["v1/chat/completions", { messages: [{ role: "user", content: question }] }]
     : ["v1/completions", { prompt: `Question: ${question}\nAnswer:`, stop: "\nQuestion:" }];
-  return { path, body: { model: model.id, ...asked, documents, method, max_tokens: byId("length").valueAsNumber } };
+  const options = { method, max_tokens: byId("length").valueAsNumber, cite: byId("cite").value || undefined };
+  return { path, body: { model: model.id, ...asked, documents, ...options } };
 }
 
 function showRequest() {
@@ -100,6 +102,7 @@ async function answer(method, signal) {
       }
       const facts = [`${count} tokens`, method !== "plain" && `${changed} changed`, ending === "length" && "cut off"];
       note.textContent = facts.filter(Boolean).join(", ");
+      if (chunk.counterpoint.citations) note.before(citationList(chunk.counterpoint.citations));
     }
   } catch (error) {
     const stopped = { textContent: "Stopped." };
