@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from counterpoint.prompts.templates import Template
     from counterpoint.request import Query, Request, TokenQuery
     from counterpoint.stream import Stream
+    from counterpoint.tuning.tune import tune as tune
 
 # Imported on first use, so that `counterpoint --help` does not wait for torch.
 _HOMES = ("errors", "completion", "request", "prompts.templates", "methods", "extraction.extract", "llm")
@@ -86,6 +87,10 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        # Not among `__all__`, so that `import *` needs no extra.
+        if name == "tune":
+            with importlib.import_module(f"{__name__}.errors").needing_extra("eval", "tune"):
+                return importlib.import_module(f"{__name__}.tuning.tune").tune
         if name in __all__:
             for home in _HOMES:
                 if value := getattr(importlib.import_module(f"{__name__}.{home}"), name, None):

@@ -19,10 +19,11 @@ from counterpoint.cli.methods import methods
 from counterpoint.cli.raters import ratings, sheet
 from counterpoint.cli.run import run
 from counterpoint.cli.serve import serve
+from counterpoint.cli.tune import tune
 from counterpoint.errors import CounterpointError, InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, generate, extract, run, evaluate, harness, sheet, ratings, serve, methods, bench):
+for command in (demo, generate, extract, run, evaluate, tune, harness, sheet, ratings, serve, methods, bench):
     app.command("eval" if command is evaluate else None)(command)
 app.add_typer(build, name="build")
 

@@ -71,10 +71,7 @@ class TaskFlags(flags.Group):
     by_letter: Annotated[
         bool | None, task_flag("List the choices, and score their letters.", "--by-letter")
     ] = None
-    answer_is: Annotated[
-        Literal["index", "number", "letter", "text"] | None,
-        task_flag("How the right choice is written: an index counts from 0, and a number from 1."),
-    ] = None
+    answer_is: flags.AnswerIs = None
     conflicting: Annotated[str | None, task_flag("For sensitivity: the data set with swapped contexts.")] = (
         None
     )

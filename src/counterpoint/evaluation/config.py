@@ -24,9 +24,8 @@ _TEXT_KEYS = (
     "split", "columns", "group_by", "conflicting", "agreeing", "topic", "stop", "rubric", "judge_model",
     "encoding",
 )  # fmt: skip
-OPTION_KEYS = tuple(
-    name for name in DecodingOptions.model_fields if name not in ("trace", "trace_top", "logprobs")
-)
+_EXPLANATIONS = ("trace", "trace_top", "logprobs", "cite", "cite_threshold")
+OPTION_KEYS = tuple(name for name in DecodingOptions.model_fields if name not in _EXPLANATIONS)
 
 
 class Settings(BaseModel):

@@ -81,7 +81,7 @@ def predict(
     if missing:
         items = [(ledger.system, ledger.asks[index]) for ledger, index in missing]
         systems = [system for system, _ in asks]
-        answers = stage.ask(systems, partial(_answer, dataset.task, not stage.together), items)
+        answers = stage.ask(systems, partial(answer_items, dataset.task, not stage.together), items)
         label = f"{dataset.name}, {systems[0].name if len(systems) == 1 else f'{len(systems)} systems'}"
         total = len(dataset.rows) * len(writers)
         for answer, (ledger, index) in zip(
@@ -91,7 +91,7 @@ def predict(
     return [replace(writers[ledger.file].cell(), system=ledger.system) for ledger in ledgers]
 
 
-def _answer(task: str, timed: bool, llm: LLM, items: Sequence[Item]) -> Iterator[Prediction]:
+def answer_items(task: str, timed: bool, llm: LLM, items: Sequence[Item]) -> Iterator[Prediction]:
     windows = {spec: llm.prepare(spec) or DEFAULT_WINDOW for spec in {system.method for system, _ in items}}
     wanted = [(system, _for_model(ask, llm, task, system.method)) for system, ask in items]
     generates = isinstance(wanted[0][1], Request)
@@ -128,9 +128,8 @@ def _generate(llm: LLM, requests: Sequence[Request]) -> Iterator[Prediction]:
         if completion.error:
             yield {"error": completion.error}
         else:
-            fields = {
-                key: value for key, value in completion.to_dict().items() if key not in ("error", "logprobs")
-            }
+            unused = ("error", "logprobs", "citations")
+            fields = {key: value for key, value in completion.to_dict().items() if key not in unused}
             confidences = [step.confidence for step in completion.trace or []]
             yield fields | {"tokens": len(completion.token_ids), "confidences": _histogram(confidences)}
 

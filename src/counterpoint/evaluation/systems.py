@@ -21,7 +21,7 @@ from counterpoint.scale.cluster import Answer, Assignment, Cluster
 from counterpoint.scale.vllm.launch import loading_for
 
 # Drafts would make methods ask different things of one text, and most of a batch only waits for its leaders.
-TOGETHER = {
+TOGETHER: dict[str, Any] = {
     "output_memory": "1GB",
     "prefix_memory": "1GB",
     "speculation": False,

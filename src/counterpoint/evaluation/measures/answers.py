@@ -67,6 +67,9 @@ def _best(compare: Callable[[str, str], float]) -> Callable[[Row, Prediction], f
     return score
 
 
+SCORES = {"match": _best(contains), "exact": _best(equals), "f1": _best(token_f1)}
+
+
 def _kept_original(row: Row, prediction: Prediction) -> float | None:
     current = set(map(normalise, row.answers))
     if not row.original_answers or current & set(map(normalise, row.original_answers)):
@@ -76,6 +79,6 @@ def _kept_original(row: Row, prediction: Prediction) -> float | None:
 
 def match(cells: Sequence[Cell], tools: Tools) -> None:
     for cell in cells:
-        for metric, compare in ((MATCH, contains), (EXACT, equals), (F1, token_f1)):
-            cell.add_each(metric, _best(compare))
+        for metric in (MATCH, EXACT, F1):
+            cell.add_each(metric, SCORES[metric.name])
         cell.add_each(KEPT_ORIGINAL, _kept_original)

@@ -1,26 +1,28 @@
 """Figures from the scores of given text."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from counterpoint.evaluation.cells import Cell, Mean, Metric
+from counterpoint.datasets.rows import Row
+from counterpoint.evaluation.cells import Cell, Mean, Metric, Prediction
 from counterpoint.evaluation.measures.tools import Tools
 from counterpoint.evaluation.tasks import given_text
 
 ACCURACY = Metric("accuracy", "accuracy")
 ACCURACY_NORM = Metric("accuracy_norm", "accuracy, normalised")
 BITS_PER_BYTE = Metric("bits_per_byte", "bits per byte", better=-1, fraction=False)
+SCORES: dict[str, Callable[[Row, Prediction], float | None]] = {
+    "accuracy": lambda row, found: np.argmax(found["scores"]) == row.answer,
+    "accuracy_norm": lambda row, found: np.argmax(np.divide(found["scores"], found["lengths"])) == row.answer,
+}
 
 
 def accuracy(cells: Sequence[Cell], tools: Tools) -> None:
     for cell in cells:
-        cell.add_each(ACCURACY, lambda row, found: np.argmax(found["scores"]) == row.answer)
-        cell.add_each(
-            ACCURACY_NORM,
-            lambda row, found: np.argmax(np.divide(found["scores"], found["lengths"])) == row.answer,
-        )
+        for metric in (ACCURACY, ACCURACY_NORM):
+            cell.add_each(metric, SCORES[metric.name])
 
 
 def bits_per_byte(cells: Sequence[Cell], tools: Tools) -> None:

@@ -1,0 +1,1 @@
+"""`tune`: finds the best method and settings for a labelled file."""
