@@ -46,9 +46,14 @@ def test_summaries(scores):
     assert [mixed["bert_p_reference"], mixed["bert_p_source"]] == pytest.approx(precisions.tolist(), abs=1e-4)
     classify = pipeline("text-classification", NLI, top_k=None, device="cpu")
     support = [
-        next(
+        max(
             own["score"]
-            for own in classify({"text": SOURCE, "text_pair": claim})
+            for premise in (
+                SOURCE,
+                "The council closed the old bridge on Monday.",
+                "Repairs will take a year.",
+            )
+            for own in classify({"text": premise, "text_pair": claim})
             if own["label"] == "entailment"
         )
         for claim in (true, false)
@@ -58,6 +63,21 @@ def test_summaries(scores):
     assert empty == dict.fromkeys(["rouge_l", "bert_p_reference", "bert_p_source", "entailment"], 0)
     assert list(late) == ["bert_p_source", "entailment"]
     assert late["entailment"] > 0.5
+
+
+def test_a_sentence_copied_from_a_long_source_is_entailed(scores):
+    towns = ["Leeds", "Cork", "Perth", "Bergen", "Ghent", "Porto", "Turin", "Graz"]
+    things = ["library", "harbour", "stadium", "market", "theatre"]
+    news = [
+        f"The {thing} in {town}, which opened in {1900 + 11 * row + column}, lost {3 + row * column} staff."
+        for row, town in enumerate(towns)
+        for column, thing in enumerate(things)
+    ]
+    answers = [news[13], "The airport in Leeds hired more staff."]
+    flags = "--measure", "entailment", "--entailment-model", NLI
+    (copied, invented), _, _ = scores([{"context": " ".join(news)}] * 2, answers, *flags)
+    assert copied["entailment"] > 0.9
+    assert invented["entailment"] < 0.2
 
 
 def test_an_english_scorer_warns_of_another_language(scores):

@@ -9,13 +9,14 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from counterpoint.errors import InputError
 from counterpoint.evaluation.cells import Cell, Metric
-from counterpoint.evaluation.measures.tools import Inputs, Tools, load_scorer, scorer_identity, source
+from counterpoint.evaluation.measures.tools import Inputs, Tools, load_scorer, scorer_identity, source, units
 from counterpoint.sentences import sentences
 
 ENTAILMENT = Metric("entailment", "entailment by the source")
 CHUNK_TOKENS = 350
 OVERLAP_TOKENS = 50
 MAX_TOKENS = 512
+CLOSEST_SENTENCES = 3
 SUPPORT_LABELS = ("entailment", "entailed", "supported", "consistent")
 
 
@@ -32,6 +33,7 @@ def entailment(cells: Sequence[Cell], tools: Tools) -> None:
     if not any(claims.values()):
         return
     settings = scorer_identity("entailment", tools.scorers.entailment_model, cells)
+    settings += f" closest={CLOSEST_SENTENCES}"
     scores = tools.remembered("entailment", settings, wanted, lambda missing: _support(missing, tools))
     for cell, own in claims.items():
         cell.add(
@@ -40,7 +42,7 @@ def entailment(cells: Sequence[Cell], tools: Tools) -> None:
 
 
 def _support(pairs: list[Inputs], tools: Tools) -> Iterator[float]:
-    """For each source and sentence: the probability of entailment by the chunk that supports it best."""
+    """For each source and sentence: the probability of entailment by the part that supports it best."""
     name = tools.scorers.entailment_model
     tokenizer = load_scorer(name, AutoTokenizer.from_pretrained)
     load = AutoModelForSequenceClassification.from_pretrained
@@ -49,11 +51,23 @@ def _support(pairs: list[Inputs], tools: Tools) -> Iterator[float]:
     limit = min(tokenizer.model_max_length, model.config.max_position_embeddings, MAX_TOKENS)
     for text, claim in pairs:
         best = 0.0
-        for chunk in _chunks(tokenizer, text, limit * CHUNK_TOKENS // MAX_TOKENS):
-            inputs = tokenizer(chunk, claim, truncation=True, max_length=limit, return_tensors="pt")
+        chunks = _chunks(tokenizer, text, limit * CHUNK_TOKENS // MAX_TOKENS)
+        for part in dict.fromkeys([*chunks, *_closest(text, claim)]):
+            inputs = tokenizer(part, claim, truncation=True, max_length=limit, return_tensors="pt")
             with torch.inference_mode():
                 best = max(best, float(model(**inputs.to(tools.device)).logits[0].softmax(-1)[label]))
         yield best
+
+
+def _closest(text: str, claim: str) -> list[str]:
+    """The sentences that share most words with the claim, alone and together.
+
+    NLI models learn from short premises, and often miss even a copied sentence in a long one.
+    """
+    own, words = sentences(text), set(units(claim.lower()))
+    ranked = sorted(range(len(own)), key=lambda index: -len(words.intersection(units(own[index].lower()))))
+    closest = [own[index] for index in sorted(ranked[:CLOSEST_SENTENCES])]
+    return [*closest, " ".join(closest)] if closest else []
 
 
 def support_label(name: str, labels: dict[str, int]) -> int:
