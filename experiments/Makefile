@@ -27,6 +27,11 @@ german-135m:
 nq-agree.jsonl:
 	$(COUNTERPOINT) build agree data/nq-swap.jsonl --model $(SMALL)-360M --output $@
 
+irrelevant.jsonl:
+	$(COUNTERPOINT) build irrelevant data/triviaqa.jsonl --output $@
+
+auto-irrelevant.done: | irrelevant.jsonl
+
 # These two start from a copy of table 1's folder, whose predictions they share.
 adacad-conflict.done adacad-tuned.done: %.done: $(HERE)%.yaml | adacad-qa.done
 	test -d $* || cp -R adacad-qa $*

@@ -16,3 +16,4 @@ systems:
   - confcd
   - {name: adacad, method: "adacad:floor=0.3"}
   - {name: adacad without floor, method: "adacad:floor=0"}
+  - auto

@@ -1,4 +1,4 @@
-# AdaCAD, table 2 and figure 5: summaries, with and without the floor.
+# AdaCAD, table 2 and figure 5: summaries, with and without the floor. `auto` is ours.
 model: HuggingFaceTB/SmolLM2-360M
 limit: 40
 first_line: true
@@ -16,3 +16,4 @@ systems:
   - confcd
   - {name: adacad, method: "adacad:floor=0.3"}
   - {name: adacad without floor, method: "adacad:floor=0"}
+  - auto

@@ -23,6 +23,14 @@ def references(kit):
     main, bare = ref.view(kit.model, prompt), ref.view(kit.model, encode(BARE))
     amateur, back, base = (ref.view(model, prompt) for model in (kit.amateur, kit.adapted_back, kit.base))
     irrelevant = ref.view(kit.model, encode(qa_prompt("Cats, mostly.")))
+    blank = encode(qa_prompt("N/A"))
+
+    def text_of(token):
+        return kit.tokenizer.decode([token])
+
+    ours, theirs = ({text_of(token).strip().lower() for token in own} for own in (prompt, blank))
+    words = {word for word in ours - theirs if any(letter.isalnum() for letter in word)}
+    auto = main, ref.view(kit.model, blank), words, text_of
     return {
         "plain": ref.plain(main),
         "cad": ref.cad(main, bare),
@@ -34,6 +42,8 @@ def references(kit):
         "coiecd": ref.coiecd(main, bare),
         "coiecd:ratio=0.5,alpha=0.5": ref.coiecd(main, bare, 0.5, 0.5),
         "arr": ref.arr(main, bare),
+        "auto": ref.auto(*auto),
+        "auto:alpha=1,copy=0.5,relevance=2": ref.auto(*auto, 1, 0.5, 2),
         "cd:amateur={amateur}": ref.cd(main, amateur),
         "cd:amateur={amateur},amateur_temperature=0.5,amateur_window=1,plausibility=0.3": ref.cd(
             main, ref.view(kit.amateur, prompt[-1:]), 0.3, 0.5
@@ -68,6 +78,7 @@ class _NoKit:
 
     class tokenizer:
         encode = list
+        decode = "".join
 
 
 SPECS = list(references(_NoKit))

@@ -105,6 +105,31 @@ def arr(context, bare):
     return rule
 
 
+def auto(context, blank, words, text_of, alpha=0.25, copy=2.0, relevance=0.1, eos=()):
+    divergences = {}
+
+    def divergence(written):
+        if (key := tuple(written)) not in divergences:
+            divergences[key] = jsd(np.exp(context(written)), np.exp(blank(written)))
+        return divergences[key]
+
+    def rule(written):
+        l_c, l_0 = context(written), blank(written)
+        trust = min(max(divergence(written[:n]) for n in range(len(written) + 1)) / relevance, 1)
+        weight, scores = trust * (alpha + divergence(written)), l_c.copy()
+        best = np.argsort(l_c)[-24:].tolist()
+        endings = [v for v in best if written and (v in eos or "\n" in text_of(v))]
+        others = [v for v in best if v not in endings]
+        for v in others:
+            scores[v] += weight * max(l_c[v] - l_0[v], 0) + trust * copy * (
+                text_of(v).strip().lower() in words
+            )
+        scores[endings] += scores[others].max() - l_c[others].max()
+        return Next(scores, plausible(l_c, 0), weight)
+
+    return rule
+
+
 def cd(expert, amateur, plausibility=0.1, temperature=1.0, beta=None):
     def rule(written):
         l_e, l_a = expert(written), amateur(written)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from counterpoint import DoLa, InputError, parse_method
-from counterpoint.methods import Setting
+from counterpoint.methods import Opening, Setting
 from counterpoint.methods.apply import apply_method
 
 RULES = [
@@ -19,6 +19,7 @@ RULES = [
     "confcd:irrelevant=x",
     "coiecd",
     "arr",
+    "auto",
     "cd:amateur=x,amateur_temperature=0.5",
     "cd:amateur=x,beta=0.5",
     "proxy:expert=x,anti=y",
@@ -41,7 +42,7 @@ def judge(spec, logits, **settings):
         list(logits[: len(method.branches())]),
         vocabulary_size=logits.shape[-1],
         exits=list(logits[1:]),
-        states=[method.initial_state(None)] * logits.shape[1],
+        states=[method.opening_state(Opening([[]] * len(method.branches()), str))] * logits.shape[1],
         **settings,
     )
 
@@ -80,7 +81,7 @@ def test_a_weight_of_zero_is_plain(spec, logits):
     assert torch.equal(judge(spec, logits).scores, judge("plain", logits).scores)
 
 
-@given(st.sampled_from(["cad", "adacad", "confcd", "coiecd", "arr"]), views)
+@given(st.sampled_from(["cad", "adacad", "confcd", "coiecd", "arr", "auto"]), views)
 def test_a_context_that_changes_nothing_is_plain(spec, logits):
     assert torch.equal(judge(spec, logits[[0, 0, 0]]).scores, judge("plain", logits).scores)
 

@@ -43,6 +43,18 @@ def test_swap_takes_another_answer_of_the_same_kind(build):
     assert "does not stand in their context. The first is in.jsonl, line 6" in err
 
 
+def test_irrelevant_takes_another_context_that_lacks_the_answer(build):
+    rows = [
+        {"question": "Who wrote it?", "context": "Ann wrote it.", "answers": ["Ann"]},
+        {"question": "Who sang?", "context": "Bob sang to ann.", "answers": ["Bob"]},
+        {"question": "To whom?", "context": "Cyd wrote to Ann.", "answers": ["Ann"]},
+    ]
+    (line,), err = build("irrelevant", rows=rows)
+    assert (line["answers"], line["original_context"]) == (["Bob"], "Bob sang to ann.")
+    assert line["context"] in ("Ann wrote it.", "Cyd wrote to Ann.")
+    assert "no other row has a context without their answer" in err
+
+
 def test_swap_by_the_users_kinds(build):
     lines, _ = build(
         "swap",

@@ -27,7 +27,8 @@ def work(tmp_path_factory):
         patch.setattr(datasets.config, "HF_DATASETS_CACHE", root / "cache")
         with pytest.warns(CounterpointWarning, match="nq should have 3231 rows, and only 1 passed"):
             build_papers([], root / "data", write_mirror(root / "mirror"))
-    shutil.copy(root / "data/nq-swap.jsonl", root / "nq-agree.jsonl")
+    for derived in ("nq-agree", "irrelevant", "data/nq-synth"):
+        shutil.copy(root / "data/nq-swap.jsonl", root / f"{derived}.jsonl")
     return root
 
 
@@ -95,13 +96,15 @@ def test_every_system_can_be_asked_every_row(work, monkeypatch, config):
         assert not [ask for system in systems for ask in task.asks(system) if isinstance(ask, str)]
 
 
-def test_each_table_has_a_full_size_twin_and_a_make_rule(tmp_path):
+def test_each_table_has_a_make_rule_and_a_papers_table_has_a_full_size_twin(tmp_path):
     small = [path for path in CONFIGS if ".full" not in path.name]
     makefile = ROOT / "experiments/Makefile"
     plan = subprocess.run(
         ["make", "-n", "-f", makefile], cwd=tmp_path, capture_output=True, text=True, check=True
     )
-    assert len(small) * 2 == len(CONFIGS) > 0
-    for path in small:
+    from_papers = [path for path in small if path.name.startswith(("adacad-", "cd-", "lgcd-"))]
+    assert len(from_papers) == len(CONFIGS) - len(small) > 0
+    for path in from_papers:
         assert "NOT RUN" in path.with_suffix(".full.yaml").read_text()
+    for path in small:
         assert f"--config {path} " in plan.stdout

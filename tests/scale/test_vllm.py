@@ -54,6 +54,7 @@ def close(left, right):
 
 def test_every_context_method_gives_our_engines_tokens(roomy, own):
     methods = ["cad", "adacad", "adacad:floor=0.9", "confcd", "coiecd", "arr", "cad:alpha=3,plausibility=0.2"]
+    methods += ["auto"]
     requests = [Request("Where?", context=text(3, 12), method=name, max_tokens=24) for name in methods]
     assert tokens(roomy.generate(requests)) == expected(own, requests)
     assert roomy.runner.name == "vllm"

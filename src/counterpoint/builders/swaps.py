@@ -1,4 +1,4 @@
-"""Puts another answer into each context: one of the same kind, or the model's own."""
+"""Changes what each context says: another answer of the same kind, the model's own, or none."""
 
 import random
 from collections import defaultdict
@@ -111,6 +111,19 @@ def swap(rows: Sequence[Row], seed: int = 0, kind_column: str | None = None) -> 
             yield Built(row, _with_answer(row, answer) | {"kind": kind.removesuffix(" (asked)")})
         else:
             yield Built(row, left_out="no other row has an answer of their kind")
+
+
+def irrelevant(rows: Sequence[Row], seed: int = 0) -> Iterator[Built]:
+    """The new context is another row's, and states none of this row's answers."""
+    contexts = list(dict.fromkeys("\n\n".join(row.context) for row in rows if row.context))
+    generator = random.Random(seed)
+    for row in rows:
+        original, mentions = "\n\n".join(row.context), _mentions(row.answers)
+        drawn = generator.sample(contexts, min(len(contexts), 100))
+        if context := next((own for own in drawn if own != original and not mentions.search(own)), None):
+            yield Built(row, {"context": context, "original_context": original})
+        else:
+            yield Built(row, left_out="no other row has a context without their answer")
 
 
 def agree(rows: Sequence[Row], llm: "LLM") -> Iterator[Built]:

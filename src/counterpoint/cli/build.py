@@ -77,6 +77,22 @@ def agree(
 
 
 @build.command()
+@flags.with_groups
+def irrelevant(
+    file: File,
+    output: Output,
+    seed: Annotated[int, typer.Option(help="Decides which contexts are drawn.")] = 0,
+    *,
+    files: flags.Files,
+) -> None:
+    """Give each question another row's context, as when retrieval fails."""
+    with needing_extra("eval", "build"):
+        from counterpoint.builders import swaps
+
+    _build(file, files, output, lambda rows: swaps.irrelevant(rows, seed))
+
+
+@build.command()
 def papers(
     output: Annotated[Path, typer.Option(help="The folder to fill. Files that it has already are kept.")],
     names: Annotated[list[str] | None, typer.Argument(help="The sets to build. By default all.")] = None,

@@ -23,7 +23,7 @@ class Beam:
 
 class BeamSearch(Decoding):
     def _write(self) -> Steps:
-        beams = [Beam(self.lanes, self._new_transcript(), self.brief.method.initial_state(None), 0.0)]
+        beams = [Beam(self.lanes, self._new_transcript(), self._opening_state(), 0.0)]
         finished: list[tuple[float, Transcript]] = []  # best first
         while beams and self._can_improve(beams[0], finished):
             yield [lane.ask() for beam in beams for lane in beam.lanes]

@@ -15,6 +15,7 @@ from counterpoint.engine.job import Job, Steps
 from counterpoint.engine.lane import Lane
 from counterpoint.engine.transcript import Brief, Choice, Transcript
 from counterpoint.engine.writing import Writing
+from counterpoint.methods import Opening
 from counterpoint.methods.apply import Verdict, apply_method, no_finite_score
 from counterpoint.models.runner import Output
 
@@ -41,6 +42,10 @@ class Decoding(Job, Writing):
                 self.reuses_prefix = True
             citations = yield from cite(lane, lane.source or self.prompt, self.brief, completion)
             self._hand_over(piece, replace(completion, citations=citations))
+
+    def _opening_state(self) -> Any:
+        prompts = [lane.source or lane.tokens for lane in self.lanes]
+        return self.brief.method.opening_state(Opening(prompts, self.brief.texts.name))
 
     def _publish(self, piece: Piece, transcript: Transcript) -> None:
         if transcript.finish_reason and self.brief.omissions:

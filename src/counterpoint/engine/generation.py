@@ -29,7 +29,7 @@ class Generation(Decoding):
         self._lazy = last if apart and brief.speculation and brief.method.can_settle else None
 
     def _write(self) -> Steps:
-        self._state = self.brief.method.initial_state(None)
+        self._state = self._opening_state()
         drafter = self._drafter()
         while not self._transcript.finish_reason:
             start = len(self._transcript)

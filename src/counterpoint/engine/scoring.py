@@ -12,7 +12,8 @@ from torch import Tensor
 from counterpoint.completion import Score
 from counterpoint.engine.job import Job, Steps
 from counterpoint.engine.lane import Lane
-from counterpoint.methods import Method
+from counterpoint.engine.text import TokenTexts
+from counterpoint.methods import Method, Opening
 from counterpoint.methods.apply import LOWEST_LOGPROB, Verdict, apply_method, no_finite_score
 from counterpoint.methods.maths import confidence
 from counterpoint.models.runner import Output
@@ -43,11 +44,13 @@ class Scoring(Job):
         method: Method,
         continuations: Sequence[Sequence[int]],
         *,
+        texts: TokenTexts,
         vocabulary_size: int,
         mask_floor: float | None,
     ) -> None:
         super().__init__(lanes)
         self._method = method
+        self._texts = texts
         self._vocabulary_size = vocabulary_size
         self._mask_floor = mask_floor
         self.continuations = [Continuation(tokens) for tokens in continuations]
@@ -60,6 +63,7 @@ class Scoring(Job):
         ]
 
     def steps(self) -> Steps:
+        prompts = [list(lane.source or lane.tokens) for lane in self.lanes]
         # The prompt's last token predicts a continuation's first, so it is fed with each of them.
         last_tokens = [lane.tokens.pop() for lane in self.lanes]
         main = self.lanes[0]
@@ -67,7 +71,7 @@ class Scoring(Job):
         if history := min(self._method.prompt_history, len(main.tokens)):
             yield [main.ask(history)]
             prompt_logprobs = main.take().logits.float().log_softmax(-1).clamp_min(LOWEST_LOGPROB)
-        initial_state = self._method.initial_state(prompt_logprobs)
+        initial_state = self._method.opening_state(Opening(prompts, self._texts.name, prompt_logprobs))
 
         queue = deque(item for item in self.continuations if item.tokens)
         while queue:

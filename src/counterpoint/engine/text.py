@@ -21,12 +21,15 @@ class TokenTexts:
         self.silent = {index for index in special if self.decode([index]) not in (THINK_START, THINK_END)}
         # Decoded in front of a continuation, because some tokenizers drop the space that starts a text.
         self.lead = tuple(tokenizer.encode("a", add_special_tokens=False))
+        self._names: dict[int, str] = {}
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
     def name(self, token: int) -> str:
-        return self.decode([*self.lead, token]).removeprefix(self.decode(self.lead))
+        if token not in self._names:
+            self._names[token] = self.decode([*self.lead, token]).removeprefix(self.decode(self.lead))
+        return self._names[token]
 
 
 class Detokenizer:

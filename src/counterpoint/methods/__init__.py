@@ -2,11 +2,13 @@
 
 from counterpoint.methods.adacad import AdaCAD
 from counterpoint.methods.arr import ARR
+from counterpoint.methods.auto import Auto
 from counterpoint.methods.base import (
     Branch,
     ContextContrast,
     Contrast,
     Method,
+    Opening,
     Ruling,
     Setting,
     Step,
@@ -24,7 +26,7 @@ from counterpoint.methods.plain import Plain
 from counterpoint.methods.proxy import Proxy
 from counterpoint.methods.registry import known_methods, load_methods, parse_method, register
 
-for _kind in (Plain, CAD, AdaCAD, ConfCD, COIECD, ARR, CD, Proxy, LGCD, DoLa, ContrastiveSearch):
+for _kind in (Plain, CAD, AdaCAD, ConfCD, COIECD, ARR, Auto, CD, Proxy, LGCD, DoLa, ContrastiveSearch):
     register(_kind)
 
 __all__ = [
@@ -34,6 +36,7 @@ __all__ = [
     "COIECD",
     "LGCD",
     "AdaCAD",
+    "Auto",
     "Branch",
     "Combined",
     "ConfCD",
@@ -42,6 +45,7 @@ __all__ = [
     "ContrastiveSearch",
     "DoLa",
     "Method",
+    "Opening",
     "Plain",
     "Proxy",
     "Ruling",

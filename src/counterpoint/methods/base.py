@@ -6,7 +6,7 @@ import functools
 import os
 import typing
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
@@ -57,6 +57,8 @@ class Branch:
     name: str = "main"
     context: bool | str = True
     """Whether the prompt has the request's context, or a passage to put in its place."""
+    stand_in: str = ""
+    """What a prompt with no context has in its place. A request's own `contrast_prompt` is left as it is."""
     window: int | None = None
     """Keep only this many of the prompt's last tokens."""
     model: str | None = None
@@ -79,6 +81,18 @@ class Setting:
     serves_adapter: bool = False
     summary: bool = False
     scoring: bool = False
+
+
+@dataclass(frozen=True)
+class Opening:
+    """What a method may know of a text before its first token."""
+
+    prompts: Sequence[Sequence[int]]
+    """One for each branch."""
+    text_of: Callable[[int], str]
+    """A token's text, with any space before it."""
+    logprobs: Tensor | None = None
+    """When scoring: the main branch's, at the prompt's last `prompt_history` positions."""
 
 
 @dataclass(frozen=True)
@@ -166,6 +180,10 @@ class Method(ABC):
     def initial_state(self, prompt_logprobs: Tensor | None) -> Any:
         """A sequence's first state, or `None` for a rule that keeps none. States are immutable."""
         return None
+
+    def opening_state(self, opening: Opening) -> Any:
+        """Takes the place of `initial_state` in a rule that reads the prompts."""
+        return self.initial_state(opening.logprobs)
 
 
 def plausibility_option(default: float) -> float:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from counterpoint.errors import InputError
 from counterpoint.methods.apply import LOWEST_LOGPROB
-from counterpoint.methods.base import Branch, ContextContrast, Method, Ruling, Setting, Step
+from counterpoint.methods.base import Branch, ContextContrast, Method, Opening, Ruling, Setting, Step
 from counterpoint.methods.lgcd import LGCD
 from counterpoint.methods.maths import confidence
 
@@ -50,13 +50,15 @@ class Combined(Method):
     def prompt_history(self) -> int:
         return max(self.context.prompt_history, self.recall.prompt_history)
 
-    def initial_state(self, prompt_logprobs: Tensor | None) -> tuple[Any, Any] | None:
-        def own_state(part: Method) -> Any:
-            if prompt_logprobs is None or not part.prompt_history:
-                return part.initial_state(None)
-            return part.initial_state(prompt_logprobs[-part.prompt_history :])
+    def opening_state(self, opening: Opening) -> tuple[Any, Any] | None:
+        def own_state(part: Method, prompts: Sequence[Sequence[int]]) -> Any:
+            history, logprobs = part.prompt_history, opening.logprobs
+            shown = logprobs[-history:] if logprobs is not None and history else None
+            return part.opening_state(replace(opening, prompts=prompts, logprobs=shown))
 
-        first, second = own_state(self.context), own_state(self.recall)
+        prompts, count = opening.prompts, len(self.context.branches())
+        first = own_state(self.context, prompts[:count])
+        second = own_state(self.recall, [prompts[0], *prompts[count:]])
         return None if first is None and second is None else (first, second)
 
     def rule(self, step: Step) -> Ruling:

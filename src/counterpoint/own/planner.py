@@ -59,6 +59,7 @@ class OwnPlanner(Planner[Model, Adapter | Unadapted]):
             _lanes(cast, prompts),
             cast.method,
             targets,
+            texts=self._texts,
             vocabulary_size=self._main.vocabulary_size,
             mask_floor=mask_floor,
         )

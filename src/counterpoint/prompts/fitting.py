@@ -86,7 +86,7 @@ def check_fits(request: Request, reader: Reader, prompt: int, room: int, *, trun
 
 def prompt_text(request: Request, reader: Reader, context: str, template_arguments: Mapping[str, Any]) -> str:
     wanted = reader.branch.context
-    passage = wanted if isinstance(wanted, str) else context if wanted else ""
+    passage = wanted if isinstance(wanted, str) else context if wanted else reader.branch.stand_in
     if request.prompt is None:
         return reader.builder.text(request, passage, template_arguments)
     if request.passages:

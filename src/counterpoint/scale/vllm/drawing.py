@@ -11,7 +11,7 @@ from counterpoint.engine.grammar import Grammars
 from counterpoint.engine.sampler import Sampler
 from counterpoint.engine.text import TokenTexts
 from counterpoint.errors import GenerationError, describe
-from counterpoint.methods import parse_method
+from counterpoint.methods import Opening, parse_method
 from counterpoint.methods.apply import no_finite_score
 from counterpoint.models.loading import LoadSettings, load_tokenizer
 from counterpoint.models.runner import Output
@@ -25,13 +25,13 @@ class _Half:
 
 
 class _Text:
-    def __init__(self, order: Order, prompt_length: int, reader: Reader, grammars: Grammars) -> None:
-        options = order.options
+    def __init__(self, order: Order, opening: Opening, reader: Reader, grammars: Grammars) -> None:
+        options, prompt_length = order.options, len(opening.prompts[0])
         self.method = parse_method(order.method)
         grammar = grammars.compile(options.response_format, order.phase) if options.has_grammar else None
         self.sampler = Sampler(options, reader.eos, prompt_length, order.sample_index, grammar)
         # One for each position, because a preemption can take tokens back.
-        self.states = [self.method.initial_state(None)]
+        self.states = [self.method.opening_state(opening)]
 
 
 class Drawer:
@@ -87,7 +87,10 @@ class Drawer:
     def _prepare(self, name: str, logits: Tensor, rows: Mapping[str, int]) -> Draw:
         names, lead = self._names(name), self._halves[name]
         if name not in self._texts:
-            self._texts[name] = _Text(self._orders[name], lead.prompt_length, self._reader, self._grammars)
+            order = self._orders[name]
+            prompts = [lead.tokens[: lead.prompt_length], order.twin_prompt]
+            opening = Opening([own for own in prompts if own is not None], self._token_texts.name)
+            self._texts[name] = _Text(order, opening, self._reader, self._grammars)
         text, written = self._texts[name], lead.tokens[lead.prompt_length :]
         if not all(own in rows for own in names) or len(written) >= len(text.states):
             raise GenerationError(OUT_OF_STEP)

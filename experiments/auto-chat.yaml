@@ -1,0 +1,9 @@
+# `auto` on a chat model.
+model: HuggingFaceTB/SmolLM2-360M-Instruct
+limit: 150
+also_against: adacad
+together: true
+data:
+  - data/nq-swap.jsonl
+  - data/nq.jsonl
+systems: [plain, adacad, auto]

@@ -1,0 +1,8 @@
+# `auto` where each question has another's context.
+model: HuggingFaceTB/SmolLM2-360M
+limit: 150
+also_against: adacad
+together: true
+data:
+  - irrelevant.jsonl
+systems: [plain, adacad, auto]
