@@ -4,13 +4,18 @@ COUNTERPOINT := $(BIN)/counterpoint
 SMALL := HuggingFaceTB/SmolLM2
 CONFIGURED := $(basename $(notdir $(filter-out %.full.yaml,$(sort $(wildcard $(HERE)*.yaml)))))
 TABLES ?= $(CONFIGURED) lgcd-speed
-GERMAN := $(filter lgcd-german-%,$(CONFIGURED)) lgcd-adapter lgcd-gate lgcd-speed
+GERMAN := $(filter lgcd-german-%,$(CONFIGURED)) lgcd-adapter lgcd-gate lgcd-speed calibrated-german combined
 EVAL = $(COUNTERPOINT) eval --config $< --output $* --retry-errors
 PUBLISH = cp $*/summary.md $(HERE)results/$*.md && touch $@
+NEWS = $(BIN)/python -X utf8 -c "import json, sys; \
+	print(*(row['prompt'] + row['reference'] for row in map(json.loads, sys.stdin)), sep='\n\n')"
+CALIBRATE = $(COUNTERPOINT) extract --base $(SMALL)-135M --calibrate news.txt --check held-out-news.txt \
+	--output $@-adapter --overwrite
 THRESHOLDS := 0.2 0.4 0.6 0.8 0.9 adaptive
 
 # One table takes all cores, and one is a timing.
 .NOTPARALLEL:
+.DELETE_ON_ERROR:
 .PHONY: tables
 tables: $(TABLES:=.done)
 
@@ -31,6 +36,22 @@ irrelevant.jsonl:
 	$(COUNTERPOINT) build irrelevant data/triviaqa.jsonl --output $@
 
 auto-irrelevant.done: | irrelevant.jsonl
+
+news.txt:
+	tail -n +51 data/wikinews.jsonl | $(NEWS) > $@
+
+held-out-news.txt:
+	head -n 50 data/wikinews.jsonl | $(NEWS) > $@
+
+instruct-calibration: ADAPTED := $(SMALL)-135M-Instruct
+german-calibration: ADAPTED := ./german-135m
+german-calibration: | german-135m
+instruct-calibration german-calibration: | news.txt held-out-news.txt
+	$(CALIBRATE) --adapted $(ADAPTED) > $@
+	cp $@ $(HERE)results/$@.txt
+
+calibrated-instruct.done: | instruct-calibration
+calibrated-german.done: | german-calibration
 
 # These two start from a copy of table 1's folder, whose predictions they share.
 adacad-conflict.done adacad-tuned.done: %.done: $(HERE)%.yaml | adacad-qa.done

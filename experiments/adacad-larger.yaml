@@ -1,5 +1,6 @@
 # AdaCAD, table 1 on a larger model.
 model: HuggingFaceTB/SmolLM2-1.7B
+dtype: bfloat16
 limit: 150
 also_against: adacad
 together: true

@@ -1,5 +1,6 @@
 # LGCD, tables 2 and 3, on an instruction-tuned model: MMLU and TruthfulQA.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
+dtype: bfloat16
 limit: 150
 chat: false
 also_against: control

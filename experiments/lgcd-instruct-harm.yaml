@@ -1,5 +1,6 @@
 # LGCD, appendix A.12, on an instruction-tuned model: tasks that need no knowledge.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
+dtype: bfloat16
 limit: 150
 chat: false
 also_against: control

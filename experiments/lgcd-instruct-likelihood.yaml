@@ -1,5 +1,6 @@
 # Not in the LGCD paper, on an instruction-tuned model: the likelihood of held-out text.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
+dtype: bfloat16
 also_against: control
 together: true
 data:

@@ -1,5 +1,6 @@
 # Not in the LGCD paper, on an instruction-tuned model: closed-book recall.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
+dtype: bfloat16
 limit: 150
 chat: false
 no_context: true
