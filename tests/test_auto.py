@@ -7,6 +7,7 @@ import torch
 from cases import CONTEXT, QUESTION, qa_prompt
 
 from counterpoint import Auto
+from counterpoint.errors import CounterpointWarning
 from counterpoint.methods import Opening
 from counterpoint.methods.apply import apply_method
 
@@ -62,5 +63,6 @@ def test_a_contrast_prompt_is_taken_as_it_is(llm):
 
 def test_it_combines_with_lgcd(kit, llm):
     options = {"context": CONTEXT, "max_tokens": 12, "ignore_eos": True}
-    both = llm.generate(QUESTION, method=kit.spec("auto + lgcd:adapter={adapter},threshold=0"), **options)
+    with pytest.warns(CounterpointWarning, match="gate"):
+        both = llm.generate(QUESTION, method=kit.spec("auto + lgcd:adapter={adapter},threshold=0"), **options)
     assert both.token_ids == llm.generate(QUESTION, method="auto", **options).token_ids
