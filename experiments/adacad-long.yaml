@@ -4,9 +4,8 @@ limit: 50
 task: long
 template: "{context}\nUsing only the references above, answer in a full paragraph: {question} ‖ Answer in a full paragraph: {question}"
 temperature: 0.7
-measures: [match, entailment, diversity]
+measures: [match, diversity]
 max_tokens: 128
-entailment_model: cross-encoder/nli-MiniLM2-L6-H768
 together: true
 data:
   - data/nq-swap.jsonl
