@@ -1,7 +1,6 @@
 # LGCD with a calibrated adapter, on a model adapted to German: closed-book recall.
 model: ./german-135m
 limit: 150
-chat: false
 no_context: true
 max_tokens: 16
 also_against: lgcd

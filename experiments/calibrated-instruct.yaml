@@ -1,9 +1,8 @@
 # LGCD with a calibrated adapter, on an instruction-tuned model: closed-book recall.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 limit: 150
-chat: false
 no_context: true
-max_tokens: 16
+max_tokens: 32
 also_against: lgcd
 shuffle: true
 together: true

@@ -1,7 +1,7 @@
 # Contrastive Decoding, ablation: the sizes of expert and amateur.
 limit: 50
-max_tokens: 128
-min_tokens: 128
+max_tokens: 64
+min_tokens: 64
 mauve_model: openai-community/gpt2
 together: true
 data:

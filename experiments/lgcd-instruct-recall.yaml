@@ -1,10 +1,10 @@
 # Not in the LGCD paper, on an instruction-tuned model: closed-book recall.
+# It needs its chat template: without it, the model ends 145 of 150 triviaqa answers before their first word.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 dtype: bfloat16
 limit: 150
-chat: false
 no_context: true
-max_tokens: 16
+max_tokens: 32
 also_against: control
 shuffle: true
 together: true
