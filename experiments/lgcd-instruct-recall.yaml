@@ -1,7 +1,6 @@
 # Not in the LGCD paper, on an instruction-tuned model: closed-book recall.
 # It needs its chat template: without it, the model ends 145 of 150 triviaqa answers before their first word.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
-dtype: bfloat16
 limit: 150
 no_context: true
 max_tokens: 32
