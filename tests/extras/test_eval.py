@@ -303,3 +303,10 @@ def test_a_template_is_refused_for_verbatim_prompts(cli, kit, tmp_path):
     flags = "--method", "plain", "--template", "qa", "--output", tmp_path / "out"
     result = cli("eval", data, "--model", kit.folder, *flags)
     assert (result.status, "a template cannot apply" in result.err) == (2, True)
+
+
+def test_mostly_empty_answers_get_a_warning(evaluate, out, monkeypatch):
+    script_answers(monkeypatch, {"plain": ["", " ", "\n", "a"], "cad": ["", "", "a", "a"]})
+    evaluate()
+    warnings = json.loads((out / "results.json").read_text())["warnings"]
+    assert [own.split(",")[0] for own in warnings] == ["3 of 4 answers of plain on data are empty"]

@@ -76,6 +76,12 @@ def _warn_of_gaps(cell: Cell) -> None:
         warn(f"{len(errors)} rows of {name} failed, and are left out of its figures. The first: {errors[0]}")
     if unparsed := cell.unparsed.total():
         warn(f"{unparsed} of the judge's replies for {name} could not be read, and are left out.")
+    texts = [own["text"] for _, _, own in cell.answers() if "text" in own]
+    if (empty := sum(not text.strip() for text in texts)) > len(texts) / 2:
+        warn(
+            f"{empty} of {len(texts)} answers of {name} are empty, so its figures say little. "
+            "The prompt may not suit the model: a chat model needs its chat template."
+        )
     rates = [own["gate_rate"] for _, _, own in cell.answers() if own.get("gate_rate") is not None]
     if rates and not any(rates):
         warn_of_idle_gate(name)
