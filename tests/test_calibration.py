@@ -56,11 +56,11 @@ def test_advice_names_the_scope_when_the_change_lies_outside_it(kit, tmp_path, c
 def test_calibration_writes_a_peft_folder_that_is_closer_on_other_text(kit, tmp_path, only):
     base = tiny.perturbed(kit.model, scale=0.03, only=only)
     folders = tiny.save(tmp_path / "base", base), kit.folder, tmp_path / "adapter"
-    done = extract(*folders, rank=8, calibrate=text(1, 900), steps=30, check=SHORT, progress=False)
+    done = extract(*folders, rank=8, calibrate=text(1, 900), steps=50, check=SHORT, progress=False)
     assert done.check.after < 0.9 * done.check.uncalibrated
     with_peft = PeftModel.from_pretrained(copy.deepcopy(kit.model), done.folder)
     assert divergence(base, with_peft) == pytest.approx(done.check.after, rel=1e-3)
-    assert (with_peft.peft_config["default"].r, done.record.calibration_steps) == (8, 30)
+    assert (with_peft.peft_config["default"].r, done.record.calibration_steps) == (8, 50)
     views = [ref.view(own, kit.tokenizer.encode("The")) for own in (kit.model, with_peft)]
     written = LLM(kit.folder, device="cpu").generate(
         prompt="The", method=f"lgcd:adapter={done.folder}", max_tokens=6

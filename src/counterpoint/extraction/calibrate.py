@@ -14,9 +14,10 @@ from counterpoint.methods.base import Scope
 from counterpoint.models.adapter_folder import Factors
 
 # As a share of a factor's typical entry, so that one rate suits models of any scale.
-LEARNING_RATE = 0.1
+# Five times this loses most of the gain on real models, though tiny random ones bear it.
+LEARNING_RATE = 0.02
 WARM_UP = 0.1
-UNCHANGED_SHARE = 0.002
+UNCHANGED_SHARE = 0.01
 
 
 def calibrate(
