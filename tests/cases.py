@@ -43,7 +43,7 @@ def references(kit):
         "coiecd:ratio=0.5,alpha=0.5": ref.coiecd(main, bare, 0.5, 0.5),
         "arr": ref.arr(main, bare),
         "auto": ref.auto(*auto),
-        "auto:alpha=1,copy=0.5,relevance=2": ref.auto(*auto, 1, 0.5, 2),
+        "auto:alpha=1,copy=0.5,relevance=2,doubt=0.05": ref.auto(*auto, 1, 0.5, 2, 0.05),
         "cd:amateur={amateur}": ref.cd(main, amateur),
         "cd:amateur={amateur},amateur_temperature=0.5,amateur_window=1,plausibility=0.3": ref.cd(
             main, ref.view(kit.amateur, prompt[-1:]), 0.3, 0.5

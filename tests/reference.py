@@ -105,7 +105,8 @@ def arr(context, bare):
     return rule
 
 
-def auto(context, blank, words, text_of, alpha=0.25, copy=2.0, relevance=0.1, eos=()):
+def auto(context, blank, words, text_of, alpha=0.25, copy=2.0, relevance=0.1, doubt=0.1, eos=()):
+    """`doubt` is for a context that shares no word with its question."""
     divergences = {}
 
     def divergence(written):
@@ -115,7 +116,8 @@ def auto(context, blank, words, text_of, alpha=0.25, copy=2.0, relevance=0.1, eo
 
     def rule(written):
         l_c, l_0 = context(written), blank(written)
-        trust = min(max(divergence(written[:n]) for n in range(len(written) + 1)) / relevance, 1)
+        largest = max(divergence(written[:n]) for n in range(len(written) + 1))
+        trust = np.clip((largest - doubt) / relevance, 0, 1)
         weight, scores = trust * (alpha + divergence(written)), l_c.copy()
         best = np.argsort(l_c)[-24:].tolist()
         endings = [v for v in best if written and (v in eos or "\n" in text_of(v))]

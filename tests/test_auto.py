@@ -10,6 +10,7 @@ from counterpoint import Auto
 from counterpoint.errors import CounterpointWarning
 from counterpoint.methods import Opening
 from counterpoint.methods.apply import apply_method
+from counterpoint.prompts.templates import TEMPLATES
 
 TEXTS = ["<eos>", ".\n", " Orl", "orl", " the", ",", " Nile"]
 EOS, LINE_END, NAME, RESPELT, ARTICLE, COMMA, OTHER = range(len(TEXTS))
@@ -52,6 +53,26 @@ def test_a_banned_word_does_not_lift_the_endings(convinced):
     context = [0.01, 0.2, 0.4, 0.01, 0.01, 0.36, 0.01]
     bare = [0.01, 0.2, 0.0001, 0.01, 0.01, 0.36, 0.4099]
     assert judge(context, bare, convinced, banned=[[NAME]]).scores.argmax() == COMMA
+
+
+@pytest.mark.parametrize(
+    ("template", "question", "context", "doubted"),
+    [
+        ("qa", "Who painted the chapel?", "Bees make honey.", True),
+        ("qa", "Who painted the chapel?", "Using the above, answer: who made the hive?", True),
+        ("qa", "Who painted the chapel?", "Its PAINTER is unknown.", False),
+        ("qa", "Кто расписал капеллу?", "Пчёлы делают мёд.", True),
+        ("qa", "Кто расписал капеллу?", "Капелла стоит в Риме.", False),
+        ("qa", "Who is it?", "Bees make honey.", False),
+        ("summary", "", "Bees make honey.", False),
+    ],
+)
+def test_a_context_on_another_topic_needs_more_conflict_to_count(template, question, context, doubted):
+    prompts = [TEMPLATES[template].fill({"question": question, "context": own}) for own in (context, "N/A")]
+    state = Auto().opening_state(Opening([list(map(ord, own)) for own in prompts], chr))
+    mild = [0.4, *[0.1] * 6]
+    assert bool(judge(EVEN, mild, state).ruling.weight == 0) == doubted
+    assert judge(EVEN, SKEWED, state).ruling.weight == judge(EVEN, SKEWED).ruling.weight
 
 
 def test_a_contrast_prompt_is_taken_as_it_is(llm):

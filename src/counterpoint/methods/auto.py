@@ -1,15 +1,20 @@
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import regex
 import torch
 from torch import Tensor
 
 from counterpoint.methods.apply import LOWEST_LOGPROB
 from counterpoint.methods.base import Branch, ContextContrast, Opening, Ruling, Step, option
 from counterpoint.methods.maths import jsd
+from counterpoint.prompts.templates import TEMPLATES
 
 CANDIDATES = 24
 STAND_IN = "N/A"
+# A word's first five letters. Shorter words mostly say nothing of a topic.
+_STEM = regex.compile(r"\b\w{5}")
 
 
 @dataclass(frozen=True)
@@ -17,6 +22,7 @@ class _Progress:
     words: frozenset[str]
     """Those that the context brings to the prompt."""
     text_of: Callable[[int], str]
+    off_topic: bool
     conflict: float | None = None
     """The largest JSD so far, if a token has been written."""
 
@@ -30,15 +36,17 @@ class Auto(ContextContrast):
     alpha: float = option(0.25, "Added to the JSD to give the weight of the contrast.", ge=0)
     copy: float = option(2.0, "The bonus, in nats, of a word that stands in the context.", ge=0)
     relevance: float = option(0.1, "The JSD from which the context counts in full.", gt=0)
+    doubt: float = option(0.1, "Taken off that JSD if the context shares no word with the question.", ge=0)
 
     def branches(self) -> tuple[Branch, ...]:
         # A prompt of another shape would make the contrast favour the template's own words.
         return Branch(), Branch("context-free", context=False, stand_in=STAND_IN)
 
     def opening_state(self, opening: Opening) -> _Progress:
-        ours, theirs = ({_word(opening.text_of(token)) for token in set(own)} for own in opening.prompts)
+        prompts = [[opening.text_of(token) for token in own] for own in opening.prompts]
+        ours, theirs = (set(map(_word, own)) for own in prompts)
         words = frozenset(word for word in ours - theirs if any(map(str.isalnum, word)))
-        return _Progress(words, opening.text_of)
+        return _Progress(words, opening.text_of, _off_topic(*map("".join, prompts)))
 
     def rule(self, step: Step) -> Ruling:
         with_context, without = step.logprobs
@@ -47,13 +55,13 @@ class Auto(ContextContrast):
             replace(state, conflict=max(state.conflict or 0.0, found))
             for state, found in zip(step.states, divergence.tolist(), strict=True)
         ]
-        trust = divergence.new_tensor([min(state.conflict / self.relevance, 1) for state in states])
+        evidence = divergence.new_tensor([state.conflict - self.doubt * state.off_topic for state in states])
+        trust = (evidence / self.relevance).clamp(0, 1)
         weight = trust * (self.alpha + divergence)
 
         count = min(CANDIDATES, with_context.shape[-1])
-        logprobs, tokens = with_context.masked_fill(~step.allowed, LOWEST_LOGPROB).topk(
-            count
-        )  # [rows, count]
+        allowed = with_context.masked_fill(~step.allowed, LOWEST_LOGPROB)
+        logprobs, tokens = allowed.topk(count)  # [rows, count]
         copied, ending = _classify(step, tokens.where(logprobs > LOWEST_LOGPROB, tokens[:, :1]))
         gain = (logprobs - without.gather(-1, tokens)).clamp_min(0)
         lift = weight[:, None] * gain + self.copy * trust[:, None] * copied
@@ -68,6 +76,18 @@ class Auto(ContextContrast):
 
 def _word(text: str) -> str:
     return text.strip().lower()
+
+
+def _stems(text: str) -> Counter[str]:
+    return Counter(_STEM.findall(text.lower()))
+
+
+def _off_topic(prompt: str, without_context: str) -> bool:
+    """Whether the prompt has words of its own beside the context, and the context has none of them."""
+    around = _stems(without_context)
+    wording = _stems(" ".join(template.with_context for template in TEMPLATES.values()))
+    asked = around.keys() - wording.keys()
+    return bool(asked) and asked.isdisjoint(_stems(prompt) - around)
 
 
 def _classify(step: Step, tokens: Tensor) -> tuple[Tensor, ...]:
