@@ -10,7 +10,7 @@ from counterpoint import Auto
 from counterpoint.errors import CounterpointWarning
 from counterpoint.methods import Opening
 from counterpoint.methods.apply import apply_method
-from counterpoint.prompts.templates import TEMPLATES
+from counterpoint.templates import TEMPLATES
 
 TEXTS = ["<eos>", ".\n", " Orl", "orl", " the", ",", " Nile"]
 EOS, LINE_END, NAME, RESPELT, ARTICLE, COMMA, OTHER = range(len(TEXTS))

@@ -40,9 +40,9 @@ if TYPE_CHECKING:
         Proxy,
         parse_method,
     )
-    from counterpoint.prompts.templates import Template
     from counterpoint.request import Query, Request, TokenQuery
     from counterpoint.stream import Stream
+    from counterpoint.templates import Template
     from counterpoint.tuning.tune import tune as tune
 
 # Imported on first use, so that `counterpoint --help` does not wait for torch.

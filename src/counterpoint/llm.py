@@ -28,10 +28,10 @@ from counterpoint.models.selection import RunnerName
 from counterpoint.options import Options, read_options
 from counterpoint.own.backend import OwnBackend
 from counterpoint.own.library import OwnLibrary
-from counterpoint.prompts.templates import Template
 from counterpoint.request import Message, Query, Request, TokenQuery
 from counterpoint.scale.vllm.launch import refuse_own_arguments, start_vllm
 from counterpoint.stream import Stream
+from counterpoint.templates import Template
 
 MAX_STEP_TOKENS = 1024
 

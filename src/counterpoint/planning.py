@@ -22,8 +22,8 @@ from counterpoint.options import DecodingOptions, check_combination, read_option
 from counterpoint.prompts.builder import check_template_fields
 from counterpoint.prompts.fitting import Reader, fit_prompts
 from counterpoint.prompts.omissions import check_citable, omissions
-from counterpoint.prompts.templates import find_template
 from counterpoint.request import Request, TokenQuery
+from counterpoint.templates import find_template
 
 Prompts = Sequence[list[int]]
 """One for each branch."""

@@ -21,10 +21,10 @@ from counterpoint.methods import Method, parse_method
 from counterpoint.options import read_options
 from counterpoint.planning import check_request
 from counterpoint.prompts.inline import STOCK_DELIMITERS
-from counterpoint.prompts.templates import find_template
 from counterpoint.request import Request
 from counterpoint.scale.cluster import Assignment, Cluster
 from counterpoint.scale.vllm.launch import loading_for
+from counterpoint.templates import find_template
 
 FORMAT_VERSION = 1
 Line = dict[str, Any]

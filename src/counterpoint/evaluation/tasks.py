@@ -17,8 +17,8 @@ from counterpoint.evaluation.choices import Pool, choice_query, pick_examples, w
 from counterpoint.evaluation.config import DataSettings, Prompting, System, TaskName
 from counterpoint.methods import parse_method
 from counterpoint.planning import check_request, check_scores
-from counterpoint.prompts.templates import find_template
 from counterpoint.request import Query, Request
+from counterpoint.templates import find_template
 
 MAX_TOKENS: dict[str, int] = {"qa": 32, "summary": 100, "open": 256, "long": 2048}
 DEFAULT_SHOTS = 5

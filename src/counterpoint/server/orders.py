@@ -15,13 +15,13 @@ from counterpoint.errors import PromptTooLongError
 from counterpoint.methods.base import Lookahead
 from counterpoint.options import DecodingOptions
 from counterpoint.prompts.inline import STOCK_DELIMITERS
-from counterpoint.prompts.templates import Template
 from counterpoint.request import Message, Request, TokenPrompt
 from counterpoint.server.catalog import Catalog, Wish
 from counterpoint.server.errors import ApiError, over_limit, refusal
 from counterpoint.server.schemas import AllowedTools, Body, ChatBody, ChatMessage, Document, TextBody, Tool
 from counterpoint.server.settings import Settings
 from counterpoint.server.tools import ToolFormat
+from counterpoint.templates import Template
 
 # These steer the rendering itself. `chat_template` would run a client's own program.
 RENDERING_ARGUMENTS = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters.keys() - {
