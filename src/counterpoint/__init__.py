@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from counterpoint.tuning.tune import tune as tune
 
 # Imported on first use, so that `counterpoint --help` does not wait for torch.
-_HOMES = ("errors", "completion", "request", "prompts.templates", "methods", "extraction.extract", "llm")
+_HOMES = ("errors", "completion", "request", "templates", "methods", "extraction.extract", "llm")
 
 __all__ = [
     "ARR",
