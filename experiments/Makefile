@@ -3,17 +3,18 @@ HERE := $(dir $(firstword $(MAKEFILE_LIST)))
 COUNTERPOINT := $(BIN)/counterpoint
 SMALL := HuggingFaceTB/SmolLM2
 CONFIGURED := $(basename $(notdir $(filter-out %.full.yaml,$(sort $(wildcard $(HERE)*.yaml)))))
-TABLES ?= $(CONFIGURED) lgcd-speed
-GERMAN := $(filter lgcd-german-%,$(CONFIGURED)) lgcd-adapter lgcd-gate lgcd-speed calibrated-german combined
+TABLES ?= $(CONFIGURED) lgcd-speed auto-speed citations tune-context tune-lgcd
+GERMAN := $(filter lgcd-german-%,$(CONFIGURED)) lgcd-adapter lgcd-gate lgcd-speed calibrated-german combined tune-lgcd
 EVAL = $(COUNTERPOINT) eval --config $< --output $* --retry-errors
 PUBLISH = cp $*/summary.md $(HERE)results/$*.md && touch $@
 NEWS = $(BIN)/python -X utf8 -c "import json, sys; \
 	print(*(row['prompt'] + row['reference'] for row in map(json.loads, sys.stdin)), sep='\n\n')"
 CALIBRATE = $(COUNTERPOINT) extract --base $(SMALL)-135M --calibrate news.txt --check held-out-news.txt \
 	--output $@-adapter --overwrite
+KEEP = > $(@:.done=.txt) && cp $(@:.done=.txt) $(HERE)results/ && touch $@
 THRESHOLDS := 0.2 0.4 0.6 0.8 0.9 adaptive
 
-# One table takes all cores, and one is a timing.
+# One table takes all cores, and some depend on the clock.
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 .PHONY: tables
@@ -71,3 +72,19 @@ lgcd-speed.done:
 	$(COUNTERPOINT) bench data/wikinews.jsonl --model ./german-135m --requests 3 --json --method plain --method dola \
 		$(THRESHOLDS:%=--method lgcd:base=$(SMALL)-135M,threshold=%) > lgcd-speed.json
 	cp lgcd-speed.json $(HERE)results/ && touch $@
+
+auto-speed.done:
+	$(COUNTERPOINT) bench data/nq.jsonl --model $(SMALL)-360M --requests 8 --max-tokens 16 --json \
+		--method adacad --method auto > auto-speed.json
+	cp auto-speed.json $(HERE)results/ && touch $@
+
+citations.done:
+	$(BIN)/python $(HERE)../benchmarks/citations.py data/nq.jsonl $(KEEP)
+
+# The rows after these are those on which `auto` was developed.
+tune-context.done:
+	$(COUNTERPOINT) tune data/nq-swap.jsonl --model $(SMALL)-360M --limit 150 --minutes 10 $(KEEP)
+
+tune-lgcd.done:
+	$(COUNTERPOINT) tune data/triviaqa.jsonl --model ./german-135m --no-context --max-tokens 16 --limit 200 \
+		--minutes 4 --method lgcd:base=$(SMALL)-135M $(KEEP)
