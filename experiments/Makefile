@@ -44,14 +44,16 @@ news.txt:
 held-out-news.txt:
 	head -n 50 data/wikinews.jsonl | $(NEWS) > $@
 
-instruct-calibration: ADAPTED := $(SMALL)-135M-Instruct
-german-calibration: ADAPTED := ./german-135m
+instruct-calibration: ADAPTER := --adapted $(SMALL)-135M-Instruct
+# This rank gives no more weights than the default adapter has.
+wide-calibration: ADAPTER := --adapted $(SMALL)-135M-Instruct --scope all --rank 19
+german-calibration: ADAPTER := --adapted ./german-135m
 german-calibration: | german-135m
-instruct-calibration german-calibration: | news.txt held-out-news.txt
-	$(CALIBRATE) --adapted $(ADAPTED) > $@
+instruct-calibration wide-calibration german-calibration: | news.txt held-out-news.txt
+	$(CALIBRATE) $(ADAPTER) > $@
 	cp $@ $(HERE)results/$@.txt
 
-calibrated-instruct.done: | instruct-calibration
+calibrated-instruct.done: | instruct-calibration wide-calibration
 calibrated-german.done: | german-calibration
 
 # These two start from a copy of table 1's folder, whose predictions they share.
