@@ -3,7 +3,7 @@ HERE := $(dir $(firstword $(MAKEFILE_LIST)))
 COUNTERPOINT := $(BIN)/counterpoint
 SMALL := HuggingFaceTB/SmolLM2
 CONFIGURED := $(basename $(notdir $(filter-out %.full.yaml,$(sort $(wildcard $(HERE)*.yaml)))))
-TABLES ?= $(CONFIGURED) lgcd-speed auto-speed citations tune-context tune-lgcd
+TABLES ?= $(CONFIGURED) lgcd-speed auto-speed citations citations-larger tune-context tune-lgcd
 GERMAN := $(filter lgcd-german-%,$(CONFIGURED)) lgcd-adapter lgcd-gate lgcd-speed calibrated-german combined tune-lgcd
 EVAL = $(COUNTERPOINT) eval --config $< --output $* --retry-errors
 PUBLISH = cp $*/summary.md $(HERE)results/$*.md && touch $@
@@ -82,6 +82,10 @@ auto-speed.done:
 
 citations.done:
 	$(BIN)/python $(HERE)../benchmarks/citations.py data/nq.jsonl $(KEEP)
+
+citations-larger.done:
+	$(BIN)/python $(HERE)../benchmarks/citations.py data/nq.jsonl --model $(SMALL)-360M-Instruct --rows 80 \
+		--doubled 0 $(KEEP)
 
 # The rows after these are those on which `auto` was developed.
 tune-context.done:
