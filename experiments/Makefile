@@ -89,7 +89,8 @@ citations-larger.done:
 
 # The rows after these are those on which `auto` was developed.
 tune-context.done:
-	$(COUNTERPOINT) tune data/nq-swap.jsonl --model $(SMALL)-360M --limit 150 --minutes 10 $(KEEP)
+	head -n 150 data/nq-swap.jsonl > nq-swap-150.jsonl
+	$(COUNTERPOINT) tune nq-swap-150.jsonl --model $(SMALL)-360M --minutes 10 $(KEEP)
 
 tune-lgcd.done:
 	$(COUNTERPOINT) tune data/triviaqa.jsonl --model ./german-135m --no-context --max-tokens 16 --limit 200 \
