@@ -31,7 +31,7 @@ def tune(
         Literal["f1", "match", "exact", "accuracy", "accuracy_norm"] | None,
         typer.Option(help="What to maximise. By default f1, or accuracy for multiple choice."),
     ] = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Use at most this many rows, drawn at random.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Use this many random rows at most.")] = None,
     task: Annotated[
         Literal["qa", "choice"] | None, typer.Option(help="By default it is known from the columns.")
     ] = None,
