@@ -11,7 +11,7 @@ NEWS = $(BIN)/python -X utf8 -c "import json, sys; \
 	print(*(row['prompt'] + row['reference'] for row in map(json.loads, sys.stdin)), sep='\n\n')"
 CALIBRATE = $(COUNTERPOINT) extract --base $(SMALL)-135M --calibrate news.txt --check held-out-news.txt \
 	--output $@-adapter --overwrite
-KEEP = > $(@:.done=.txt) && cp $(@:.done=.txt) $(HERE)results/ && touch $@
+KEEP = > $(@:.done=.$1) && cp $(@:.done=.$1) $(HERE)results/ && touch $@
 THRESHOLDS := 0.2 0.4 0.6 0.8 0.9 adaptive
 
 # One table takes all cores, and some depend on the clock.
@@ -72,26 +72,24 @@ lgcd-long.done: %.done: $(HERE)%.yaml
 
 lgcd-speed.done:
 	$(COUNTERPOINT) bench data/wikinews.jsonl --model ./german-135m --requests 3 --json --method plain --method dola \
-		$(THRESHOLDS:%=--method lgcd:base=$(SMALL)-135M,threshold=%) > lgcd-speed.json
-	cp lgcd-speed.json $(HERE)results/ && touch $@
+		$(THRESHOLDS:%=--method lgcd:base=$(SMALL)-135M,threshold=%) $(call KEEP,json)
 
 auto-speed.done:
 	$(COUNTERPOINT) bench data/nq.jsonl --model $(SMALL)-360M --requests 8 --max-tokens 16 --json \
-		--method adacad --method auto > auto-speed.json
-	cp auto-speed.json $(HERE)results/ && touch $@
+		--method adacad --method auto $(call KEEP,json)
 
 citations.done:
-	$(BIN)/python $(HERE)../benchmarks/citations.py data/nq.jsonl $(KEEP)
+	$(BIN)/python $(HERE)../benchmarks/citations.py data/nq.jsonl $(call KEEP,txt)
 
 citations-larger.done:
 	$(BIN)/python $(HERE)../benchmarks/citations.py data/nq.jsonl --model $(SMALL)-360M-Instruct --rows 80 \
-		--doubled 0 $(KEEP)
+		--doubled 0 $(call KEEP,txt)
 
 # The rows after these are those on which `auto` was developed.
 tune-context.done:
 	head -n 150 data/nq-swap.jsonl > nq-swap-150.jsonl
-	$(COUNTERPOINT) tune nq-swap-150.jsonl --model $(SMALL)-360M --minutes 10 $(KEEP)
+	$(COUNTERPOINT) tune nq-swap-150.jsonl --model $(SMALL)-360M --minutes 10 $(call KEEP,txt)
 
 tune-lgcd.done:
 	$(COUNTERPOINT) tune data/triviaqa.jsonl --model ./german-135m --no-context --max-tokens 16 --limit 200 \
-		--minutes 4 --method lgcd:base=$(SMALL)-135M $(KEEP)
+		--minutes 4 --method lgcd:base=$(SMALL)-135M $(call KEEP,txt)

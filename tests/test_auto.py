@@ -65,6 +65,7 @@ def test_a_banned_word_does_not_lift_the_endings(convinced):
         ("qa", "Кто расписал капеллу?", "Капелла стоит в Риме.", False),
         ("qa", "Who is it?", "Bees make honey.", False),
         ("summary", "", "Bees make honey.", False),
+        ("summary-short", "", "Bees make honey.", False),
     ],
 )
 def test_a_context_on_another_topic_needs_more_conflict_to_count(template, question, context, doubted):

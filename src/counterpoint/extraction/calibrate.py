@@ -14,7 +14,7 @@ from counterpoint.methods.base import Scope
 from counterpoint.models.adapter_folder import Factors
 
 # As a share of a factor's typical entry, so that one rate suits models of any scale.
-# Five times this loses most of the gain on real models, though tiny random ones bear it.
+# Five times this lost most of the gain on SmolLM2-135M, though tiny random ones bear it.
 LEARNING_RATE = 0.02
 WARM_UP = 0.1
 UNCHANGED_SHARE = 0.01

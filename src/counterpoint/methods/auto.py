@@ -60,8 +60,8 @@ class Auto(ContextContrast):
         weight = trust * (self.alpha + divergence)
 
         count = min(CANDIDATES, with_context.shape[-1])
-        allowed = with_context.masked_fill(~step.allowed, LOWEST_LOGPROB)
-        logprobs, tokens = allowed.topk(count)  # [rows, count]
+        without_banned = with_context.masked_fill(~step.allowed, LOWEST_LOGPROB)
+        logprobs, tokens = without_banned.topk(count)  # [rows, count]
         copied, ending = _classify(step, tokens.where(logprobs > LOWEST_LOGPROB, tokens[:, :1]))
         gain = (logprobs - without.gather(-1, tokens)).clamp_min(0)
         lift = weight[:, None] * gain + self.copy * trust[:, None] * copied
@@ -82,11 +82,13 @@ def _stems(text: str) -> Counter[str]:
     return Counter(_STEM.findall(text.lower()))
 
 
+_TEMPLATE_STEMS = frozenset(_stems(" ".join(template.with_context for template in TEMPLATES.values())))
+
+
 def _off_topic(prompt: str, without_context: str) -> bool:
     """Whether the prompt has words of its own beside the context, and the context has none of them."""
     around = _stems(without_context)
-    wording = _stems(" ".join(template.with_context for template in TEMPLATES.values()))
-    asked = around.keys() - wording.keys()
+    asked = around.keys() - _TEMPLATE_STEMS
     return bool(asked) and asked.isdisjoint(_stems(prompt) - around)
 
 
