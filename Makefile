@@ -5,7 +5,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 # Tiny models gain from more processes, not from more threads.
 QUICK_TESTS := --ignore tests/scale -m "not slow" --numprocesses auto --maxprocesses 4 --dist worksteal
 # The tests that lean on what transformers does.
-MODEL_TESTS := $(patsubst %,tests/test_%.py,adapters extraction families loading prompts real_models reference scoring)
+MODEL_TESTS := tests/models tests/runners tests/extraction tests/prompts tests/test_real_models.py \
+	tests/engine/test_reference.py tests/engine/test_scoring.py
 # Compiling a module at its first import is minutes quicker than compiling all at install, if the result is kept.
 unexport PYTHONDONTWRITEBYTECODE
 

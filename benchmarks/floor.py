@@ -11,8 +11,8 @@ import torch
 import typer
 
 from counterpoint import LLM
-from counterpoint.bench.workload import random_requests
-from counterpoint.models.packed import FusedRunner
+from counterpoint.evaluation.bench.workload import random_requests
+from counterpoint.runners.transformers.packed import FusedRunner
 
 
 def best_time(work: Callable[[], object], repeats: int) -> float:

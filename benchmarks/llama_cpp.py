@@ -14,7 +14,7 @@ import torch
 import typer
 
 from counterpoint import LLM
-from counterpoint.bench.workload import random_requests
+from counterpoint.evaluation.bench.workload import random_requests
 
 PROMPT_TOKENS, NEW_TOKENS = 512, 64
 

@@ -10,7 +10,7 @@ import psutil
 import typer
 
 from counterpoint import LLM
-from counterpoint.bench.workload import random_requests
+from counterpoint.evaluation.bench.workload import random_requests
 
 # Requests, prompt tokens and new tokens. The first is the baseline, and each of the others grows one of them.
 SIZES = [(2, 400, 48), (20, 400, 48), (2, 4000, 48), (2, 400, 480)]

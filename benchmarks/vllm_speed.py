@@ -13,8 +13,8 @@ from itertools import islice
 import typer
 
 from counterpoint import LLM, Request
-from counterpoint.bench.workload import random_requests
-from counterpoint.scale.vllm.engine import VllmEngine
+from counterpoint.backends.vllm.engine import VllmEngine
+from counterpoint.evaluation.bench.workload import random_requests
 
 PEER = "vLLM's own plain"
 

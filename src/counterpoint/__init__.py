@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         InputError,
         PromptTooLongError,
     )
+    from counterpoint.evaluation.tuning.tune import tune as tune
     from counterpoint.extraction.extract import extract
     from counterpoint.llm import LLM
     from counterpoint.methods import (
@@ -40,13 +41,12 @@ if TYPE_CHECKING:
         Proxy,
         parse_method,
     )
+    from counterpoint.output.stream import Stream
+    from counterpoint.prompts.templates import Template
     from counterpoint.request import Query, Request, TokenQuery
-    from counterpoint.stream import Stream
-    from counterpoint.templates import Template
-    from counterpoint.tuning.tune import tune as tune
 
 # Imported on first use, so that `counterpoint --help` does not wait for torch.
-_HOMES = ("errors", "completion", "request", "templates", "methods", "extraction.extract", "llm")
+_HOMES = ("errors", "completion", "request", "prompts.templates", "methods", "extraction.extract", "llm")
 
 __all__ = [
     "ARR",
@@ -92,7 +92,7 @@ if not TYPE_CHECKING:
         # Not among `__all__`, so that `import *` needs no extra.
         if name == "tune":
             with importlib.import_module(f"{__name__}.errors").needing_extra("eval", "tune"):
-                return importlib.import_module(f"{__name__}.tuning.tune").tune
+                return importlib.import_module(f"{__name__}.evaluation.tuning.tune").tune
         if name in __all__:
             for home in _HOMES:
                 if value := getattr(importlib.import_module(f"{__name__}.{home}"), name, None):

@@ -13,25 +13,25 @@ from typing import Any, Literal, Unpack, overload
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from counterpoint.backend import Backend, RunnerChoice, Stats
+from counterpoint.backends.base import Backend, RunnerChoice, Stats
+from counterpoint.backends.builtin import OwnBackend
+from counterpoint.backends.builtin_store import OwnLibrary
+from counterpoint.backends.vllm.launch import refuse_own_arguments, start_vllm
 from counterpoint.completion import Completion, Score, Usage
-from counterpoint.engine.loop import Task
-from counterpoint.engine.scoring import Scoring
-from counterpoint.engine.writing import Writing
+from counterpoint.engine.base import Task
+from counterpoint.engine.jobs.score import Scoring
 from counterpoint.errors import CounterpointWarning, InputError, describe, warn_of_idle_gate
 from counterpoint.methods import Method, parse_method
-from counterpoint.models.budget import read_size
-from counterpoint.models.card import Card
-from counterpoint.models.linear import Quantization
+from counterpoint.models.info import ModelInfo
 from counterpoint.models.loading import LoadSettings
-from counterpoint.models.selection import RunnerName
 from counterpoint.options import Options, read_options
-from counterpoint.own.backend import OwnBackend
-from counterpoint.own.library import OwnLibrary
+from counterpoint.output.handle import Writing
+from counterpoint.output.stream import Stream
+from counterpoint.prompts.templates import Template
 from counterpoint.request import Message, Query, Request, TokenQuery
-from counterpoint.scale.vllm.launch import refuse_own_arguments, start_vllm
-from counterpoint.stream import Stream
-from counterpoint.templates import Template
+from counterpoint.runners.budget import read_size
+from counterpoint.runners.transformers.linear import Quantization
+from counterpoint.runners.transformers.selection import RunnerName
 
 MAX_STEP_TOKENS = 1024
 
@@ -136,7 +136,7 @@ class LLM:
                 output_memory=outputs,
             )
         self._library = self._backend.library
-        self._main: Card = self._library.main
+        self._main: ModelInfo = self._library.main
         self._planner = self._backend.planner
         self._engine = self._backend.engine
 

@@ -14,7 +14,7 @@ from counterpoint.prompts.messages import Message, text_messages
 
 if TYPE_CHECKING:
     from counterpoint.methods import Method
-    from counterpoint.templates import Template
+    from counterpoint.prompts.templates import Template
 
 __all__ = ["Message", "Query", "Request", "TokenPrompt", "TokenQuery", "is_list_of"]
 

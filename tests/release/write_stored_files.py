@@ -1,6 +1,6 @@
 """Writes the files that users store, with whichever Counterpoint is installed.
 
-To record a release, install it and run `PYTHONPATH=tests python tests/release/write_stored_files.py FOLDER`.
+To record a release, install it and run this file on a new folder, with `tests/support` on `PYTHONPATH`.
 """
 
 import json

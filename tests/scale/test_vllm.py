@@ -116,7 +116,7 @@ def test_prefixes_are_reused_up_to_a_blocks_edge(roomy, own):
 
 
 def test_a_method_from_a_file_reaches_the_workers_and_fails_alone(roomy, own):
-    load_methods(Path(__file__).parents[1] / "extras" / "server_methods.py")
+    load_methods(Path(__file__).parents[1] / "support" / "server_methods.py")
     with pytest.warns(match="1 of 2"):
         failed, fine = roomy.generate([Request(prompt="a", method="fail:message=boom"), *pairs(1)])
     assert ("boom" in failed.error, [fine.token_ids]) == (True, expected(own, pairs(1)))

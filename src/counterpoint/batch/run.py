@@ -10,6 +10,8 @@ from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any
 
+from counterpoint.backends.vllm.launch import loading_for
+from counterpoint.batch.cluster import Assignment, Cluster
 from counterpoint.batch.identity import method_identity, model_identity
 from counterpoint.batch.progress import with_progress
 from counterpoint.datasets.output import Journal, exclusive, json_line, read_versioned, write_json
@@ -19,12 +21,10 @@ from counterpoint.errors import InputError, warn, warn_of_idle_gate, writing
 from counterpoint.llm import LLM
 from counterpoint.methods import Method, parse_method
 from counterpoint.options import read_options
-from counterpoint.planning import check_request
+from counterpoint.planning.planner import check_request
 from counterpoint.prompts.inline import STOCK_DELIMITERS
+from counterpoint.prompts.templates import find_template
 from counterpoint.request import Request
-from counterpoint.scale.cluster import Assignment, Cluster
-from counterpoint.scale.vllm.launch import loading_for
-from counterpoint.templates import find_template
 
 FORMAT_VERSION = 1
 Line = dict[str, Any]

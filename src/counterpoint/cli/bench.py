@@ -20,7 +20,7 @@ from counterpoint.datasets.source import Reading, Source
 from counterpoint.errors import InputError
 
 if TYPE_CHECKING:
-    from counterpoint.bench.compare import Report
+    from counterpoint.evaluation.bench.compare import Report
 
 
 class Peer(StrEnum):
@@ -82,11 +82,11 @@ def bench(
     if not data and (template or no_context or shared_context or skip or min_chars or max_chars):
         raise InputError("Flags that choose or word rows need a data file. Give one.")
 
-    from counterpoint.bench import workload
-    from counterpoint.bench.compare import Plan, compare
-    from counterpoint.bench.random_model import write_random_model
-    from counterpoint.bench.systems import Setup
-    from counterpoint.bench.worker import Worker
+    from counterpoint.evaluation.bench import workload
+    from counterpoint.evaluation.bench.compare import Plan, compare
+    from counterpoint.evaluation.bench.random_model import write_random_model
+    from counterpoint.evaluation.bench.systems import Setup
+    from counterpoint.evaluation.bench.worker import Worker
     from counterpoint.methods import load_methods, parse_method
     from counterpoint.models.hub import locate
     from counterpoint.models.loading import LoadSettings, load_tokenizer

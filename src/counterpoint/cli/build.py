@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from counterpoint.builders.rows import Built, read_questions, write_built
 from counterpoint.cli import flags
 from counterpoint.datasets.source import Reading, Source
 from counterpoint.errors import needing_extra
+from counterpoint.evaluation.builders.rows import Built, read_questions, write_built
 
 if TYPE_CHECKING:
     from counterpoint.datasets.rows import Row
@@ -37,7 +37,7 @@ def retrieve(
 ) -> None:
     """Attach contexts from a corpus, by BM25."""
     with needing_extra("eval", "build"):
-        from counterpoint.builders import retrieval
+        from counterpoint.evaluation.builders import retrieval
 
     reading = Reading(
         {"id": ""} | ({"text": corpus_column} if corpus_column else {}), files.encoding or "utf-8"
@@ -58,7 +58,7 @@ def swap(
 ) -> None:
     """Swap the answer in each context for another of its kind, so that it conflicts with memory."""
     with needing_extra("eval", "build"):
-        from counterpoint.builders import swaps
+        from counterpoint.evaluation.builders import swaps
 
     _build(file, files, output, lambda rows: swaps.swap(rows, seed, kind_column))
 
@@ -70,7 +70,7 @@ def agree(
 ) -> None:
     """Swap the answer in each context for the model's own, so that it agrees with memory."""
     with needing_extra("eval", "build"):
-        from counterpoint.builders import swaps
+        from counterpoint.evaluation.builders import swaps
     from counterpoint.llm import LLM
 
     _build(file, files, output, lambda rows: swaps.agree(rows, LLM(model, **loading.given())))
@@ -87,7 +87,7 @@ def irrelevant(
 ) -> None:
     """Give each question another row's context, as when retrieval fails."""
     with needing_extra("eval", "build"):
-        from counterpoint.builders import swaps
+        from counterpoint.evaluation.builders import swaps
 
     _build(file, files, output, lambda rows: swaps.irrelevant(rows, seed))
 
@@ -102,7 +102,7 @@ def papers(
 ) -> None:
     """Build the papers' data sets from public ones on the Hugging Face hub."""
     with needing_extra("eval", "build"):
-        from counterpoint.builders.papers import build_papers
+        from counterpoint.evaluation.builders.papers import build_papers
 
     build_papers(names or [], output.expanduser(), mirror and mirror.expanduser())
 

@@ -14,7 +14,7 @@ from counterpoint.errors import InputError
 from counterpoint.options import CITE_THRESHOLD
 
 if TYPE_CHECKING:
-    from counterpoint.scale.cluster import Cluster
+    from counterpoint.batch.cluster import Cluster
 
 
 def panel(title: str) -> Callable[..., Any]:
@@ -150,7 +150,7 @@ class Ray(Group):
                     "--workers, --worker-cpus and --worker-gpus need a cluster. Give --ray-address."
                 )
             return None
-        from counterpoint.scale.cluster import Cluster
+        from counterpoint.batch.cluster import Cluster
 
         cluster = Cluster(self.ray_address.strip(), self.workers, self.worker_cpus, self.worker_gpus)
         cluster.connect()

@@ -64,10 +64,10 @@ def generate(
     if documents and not request.context_text:
         warn("The context is blank, so it counts as no context.")
 
+    from counterpoint.backends.vllm.launch import loading_for
     from counterpoint.llm import LLM
     from counterpoint.methods import load_methods
-    from counterpoint.planning import check_options, choose_method
-    from counterpoint.scale.vllm.launch import loading_for
+    from counterpoint.planning.planner import check_options, choose_method
 
     for path in method_files or []:
         load_methods(path)

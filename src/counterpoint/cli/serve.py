@@ -82,10 +82,10 @@ def serve(
     with needing_extra("server", "serve"):
         from counterpoint.server.listening import bind, listen
         from counterpoint.server.service import Service
+    from counterpoint.backends.vllm.launch import loading_for
     from counterpoint.llm import LLM
     from counterpoint.methods import load_methods, parse_method
-    from counterpoint.planning import check_options
-    from counterpoint.scale.vllm.launch import loading_for
+    from counterpoint.planning.planner import check_options
 
     for path in method_files or []:
         load_methods(path)

@@ -11,7 +11,7 @@ from counterpoint.cli.tables import show_table
 from counterpoint.errors import needing_extra
 
 if TYPE_CHECKING:
-    from counterpoint.tuning.tune import Tuning
+    from counterpoint.evaluation.tuning.tune import Tuning
 
 
 @flags.with_groups
@@ -46,7 +46,7 @@ def tune(
 ) -> None:
     """Find the best method and settings for your data, and confirm them on rows that the search never saw."""
     with needing_extra("eval", "tune"):
-        from counterpoint.tuning.tune import tune as run
+        from counterpoint.evaluation.tuning.tune import tune as run
     from counterpoint.methods import load_methods
 
     for path in method_files or []:

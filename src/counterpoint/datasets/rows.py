@@ -14,8 +14,8 @@ from counterpoint.datasets.records import Unreadable
 from counterpoint.errors import InputError
 from counterpoint.prompts.inline import STOCK_DELIMITERS, Delimiters
 from counterpoint.prompts.messages import Message
+from counterpoint.prompts.templates import find_template
 from counterpoint.request import Request, is_list_of
-from counterpoint.templates import find_template
 
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
 _PYTHON_LIST = re.compile(rf"\[\s*+(?:(?:{_QUOTED})\s*+,?\s*+)*+\]")

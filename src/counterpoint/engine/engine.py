@@ -5,12 +5,12 @@ from collections import defaultdict
 
 import torch
 
-from counterpoint.engine.draws import resolve
-from counterpoint.engine.job import Job
-from counterpoint.engine.loop import Loop
+from counterpoint.engine.base import Loop
+from counterpoint.engine.jobs.base import Job
 from counterpoint.engine.scheduler import Scheduler, Work
 from counterpoint.errors import GenerationError, first_line
-from counterpoint.models.runner import Runner
+from counterpoint.runners.base import Runner
+from counterpoint.sampling.batch import resolve
 
 
 class Engine(Loop):

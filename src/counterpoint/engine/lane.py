@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
-from counterpoint.models.runner import Cache, Feed, Output, Runner, Variant
+from counterpoint.runners.base import Cache, Feed, Output, Runner, Variant
 
 
 @dataclass(eq=False)

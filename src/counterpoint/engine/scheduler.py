@@ -3,12 +3,12 @@
 from collections import deque
 from typing import NamedTuple
 
-from counterpoint.engine.job import Job
+from counterpoint.engine.jobs.base import Job
 from counterpoint.engine.lane import Lane
-from counterpoint.engine.prefixes import WORTH_REUSING, PrefixStore, shared_length
-from counterpoint.engine.recall import Recall
+from counterpoint.engine.logits_cache import Recall
+from counterpoint.engine.prefix_cache import WORTH_REUSING, PrefixStore, shared_length
 from counterpoint.errors import InputError
-from counterpoint.models.runner import Feed
+from counterpoint.runners.base import Feed
 
 # A lane sits out a step if another is computing at least this many of its tokens.
 WORTH_WAITING = 32

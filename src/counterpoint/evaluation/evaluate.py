@@ -3,21 +3,21 @@
 from collections import Counter
 from pathlib import Path
 
+from counterpoint.batch.cluster import Cluster
 from counterpoint.errors import InputError
-from counterpoint.evaluation.cells import Cell
 from counterpoint.evaluation.config import Evaluation
 from counterpoint.evaluation.folder import link_baselines, opened
 from counterpoint.evaluation.measures import MEASURES, SCORER_MODELS, measures_of
+from counterpoint.evaluation.measures.custom import add_own, load_metric
 from counterpoint.evaluation.measures.diagnostics import add_diagnostics
-from counterpoint.evaluation.measures.own import add_own, load_metric
 from counterpoint.evaluation.measures.tools import Tools
 from counterpoint.evaluation.predictions import predict
 from counterpoint.evaluation.results import Results, check_comparison
+from counterpoint.evaluation.runs import Cell
 from counterpoint.evaluation.systems import Stage, by_models, in_loading_order, ready_systems
 from counterpoint.evaluation.tasks import load_task
 from counterpoint.models.hub import locate, read_config
 from counterpoint.models.loading import choose_device
-from counterpoint.scale.cluster import Cluster
 from counterpoint.scale.vllm.support import no_scoring
 
 

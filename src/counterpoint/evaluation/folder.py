@@ -9,10 +9,10 @@ from typing import Any
 
 from counterpoint.datasets.output import exclusive, read_versioned, write_json
 from counterpoint.errors import CounterpointWarning, InputError, warn, warn_of_idle_gate
-from counterpoint.evaluation.cells import Cell
 from counterpoint.evaluation.config import Comparison, System
 from counterpoint.evaluation.report import write_report
 from counterpoint.evaluation.results import FORMAT_VERSION, Results, summarise
+from counterpoint.evaluation.runs import Cell
 
 MARKER = "evaluation.json"
 OWN_FILES = (

@@ -20,12 +20,12 @@ from counterpoint.batch.identity import digest
 from counterpoint.datasets.output import Journal, json_line, write_text
 from counterpoint.datasets.rows import Row
 from counterpoint.errors import InputError, first_line, warn
-from counterpoint.evaluation.cells import Cell, Dataset, Mean, Metric
 from counterpoint.evaluation.config import DataSettings, Evaluation, System
 from counterpoint.evaluation.folder import link_baselines, opened
 from counterpoint.evaluation.harness_model import CounterpointLM
 from counterpoint.evaluation.measures.scored import BITS_PER_BYTE
 from counterpoint.evaluation.results import Results, check_comparison
+from counterpoint.evaluation.runs import Cell, Dataset, Mean, Metric
 from counterpoint.evaluation.systems import Stage, file_name, identity, in_loading_order, ready_systems
 from counterpoint.prompts.inline import read_delimiters
 

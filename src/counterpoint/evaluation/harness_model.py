@@ -11,7 +11,7 @@ from counterpoint.evaluation.windows import DEFAULT_WINDOW, rolling_windows
 from counterpoint.llm import LLM
 from counterpoint.methods import Method, parse_method
 from counterpoint.options import DecodingOptions
-from counterpoint.planning import needs_context, outline_branches
+from counterpoint.planning.planner import needs_context, outline_branches
 from counterpoint.request import Query, Request, TokenQuery
 
 with needing_extra("eval", "lm-evaluation-harness"):

@@ -11,9 +11,9 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from counterpoint.evaluation.cells import Cell
 from counterpoint.evaluation.measures.diagnostics import by_step
 from counterpoint.evaluation.results import Results
+from counterpoint.evaluation.runs import Cell
 from counterpoint.evaluation.tables import AVERAGE, label
 
 COLOURS = {"better": "#0a7040", "worse": "#b3261e", "higher": "#1f5fa8", "lower": "#1f5fa8"}

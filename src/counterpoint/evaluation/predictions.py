@@ -15,8 +15,8 @@ from counterpoint.batch.progress import with_progress
 from counterpoint.completion import Score
 from counterpoint.datasets.output import Journal
 from counterpoint.errors import describe
-from counterpoint.evaluation.cells import Cell, Dataset, Prediction
 from counterpoint.evaluation.config import System
+from counterpoint.evaluation.runs import Cell, Dataset, Prediction
 from counterpoint.evaluation.systems import Stage, file_name, identity
 from counterpoint.evaluation.tasks import Ask, WholeText
 from counterpoint.evaluation.windows import DEFAULT_WINDOW, rolling_windows

@@ -11,10 +11,10 @@ import numpy as np
 from counterpoint.datasets.output import json_line, write_json, write_text
 from counterpoint.datasets.rows import Row
 from counterpoint.evaluation import tables
-from counterpoint.evaluation.cells import Cell, Prediction
 from counterpoint.evaluation.measures.tools import asked, reference, source
 from counterpoint.evaluation.plots import draw_all
 from counterpoint.evaluation.results import Results
+from counterpoint.evaluation.runs import Cell, Prediction
 
 EXAMPLES = 12
 ROWS_FILE = "rows.jsonl"

@@ -7,10 +7,10 @@ from importlib.metadata import version
 from typing import Any
 
 from counterpoint.errors import InputError
-from counterpoint.evaluation.cells import Cell, Dataset, Metric, Preference
 from counterpoint.evaluation.config import Comparison
 from counterpoint.evaluation.intervals import Estimate, combined
 from counterpoint.evaluation.measures.diagnostics import RHO, by_step
+from counterpoint.evaluation.runs import Cell, Dataset, Metric, Preference
 
 FORMAT_VERSION = 1
 MAX_GROUPS = 200

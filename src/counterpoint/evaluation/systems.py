@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from counterpoint.backends.vllm.launch import loading_for
+from counterpoint.batch.cluster import Answer, Assignment, Cluster
 from counterpoint.batch.identity import digest, method_identity, model_identity, weights_identity
 from counterpoint.errors import InputError
 from counterpoint.evaluation.config import Evaluation, System
@@ -16,9 +18,7 @@ from counterpoint.evaluation.merging import check_mergekit, merged_model
 from counterpoint.llm import LLM
 from counterpoint.methods import LGCD, Plain, load_methods, parse_method
 from counterpoint.methods.combined import parts_of
-from counterpoint.planning import outline_branches
-from counterpoint.scale.cluster import Answer, Assignment, Cluster
-from counterpoint.scale.vllm.launch import loading_for
+from counterpoint.planning.planner import outline_branches
 
 # Drafts would make methods ask different things of one text, and most of a batch only waits for its leaders.
 TOGETHER: dict[str, Any] = {

@@ -12,13 +12,13 @@ from counterpoint.datasets.columns import OPTION_FIELDS
 from counterpoint.datasets.rows import Row
 from counterpoint.datasets.source import Source
 from counterpoint.errors import InputError, warn
-from counterpoint.evaluation.cells import Dataset
 from counterpoint.evaluation.choices import Pool, choice_query, pick_examples, with_right_choices
 from counterpoint.evaluation.config import DataSettings, Prompting, System, TaskName
+from counterpoint.evaluation.runs import Dataset
 from counterpoint.methods import parse_method
-from counterpoint.planning import check_request, check_scores
+from counterpoint.planning.planner import check_request, check_scores
+from counterpoint.prompts.templates import find_template
 from counterpoint.request import Query, Request
-from counterpoint.templates import find_template
 
 MAX_TOKENS: dict[str, int] = {"qa": 32, "summary": 100, "open": 256, "long": 2048}
 DEFAULT_SHOTS = 5

@@ -9,7 +9,7 @@ from counterpoint.extraction.destination import check_destination
 from counterpoint.extraction.extract import extract_weights
 from counterpoint.methods.base import Scope
 from counterpoint.models.adapter_folder import FORMAT_VERSION, RECORD
-from counterpoint.models.card import Card
+from counterpoint.models.info import ModelInfo
 from counterpoint.models.matrices import fingerprint
 
 
@@ -19,7 +19,9 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "counterpoint"
 
 
-def cached_extraction(model: Card, base_name: str, rank: int, scope: Scope, trust_remote_code: bool) -> Path:
+def cached_extraction(
+    model: ModelInfo, base_name: str, rank: int, scope: Scope, trust_remote_code: bool
+) -> Path:
     if model.digests is None:
         raise refuse_quantised(model.name)
     base = Checkpoint(base_name, None, trust_remote_code)

@@ -12,12 +12,12 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from counterpoint.errors import CounterpointWarning, InputError
+from counterpoint.extraction.calibration_data import Study, plan_study
 from counterpoint.extraction.check import Check
 from counterpoint.extraction.checkpoint import Checkpoint, WeightSource
 from counterpoint.extraction.destination import check_destination, staged
 from counterpoint.extraction.progress import counted
 from counterpoint.extraction.scopes import clear_keys, layers_in_scope
-from counterpoint.extraction.study import Study, plan_study
 from counterpoint.extraction.svd import low_rank
 from counterpoint.methods.base import Scope
 from counterpoint.models.adapter_folder import (

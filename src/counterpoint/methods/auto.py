@@ -9,7 +9,7 @@ from torch import Tensor
 from counterpoint.methods.apply import LOWEST_LOGPROB
 from counterpoint.methods.base import Branch, ContextContrast, Opening, Ruling, Step, option
 from counterpoint.methods.maths import jsd
-from counterpoint.templates import TEMPLATES
+from counterpoint.prompts.templates import TEMPLATES
 
 CANDIDATES = 24
 STAND_IN = "N/A"

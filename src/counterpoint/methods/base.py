@@ -81,6 +81,7 @@ class Setting:
     serves_adapter: bool = False
     summary: bool = False
     scoring: bool = False
+    sampling: bool = False
 
 
 @dataclass(frozen=True)
@@ -246,3 +247,8 @@ def _validators(kind: type[Method]) -> dict[str, TypeAdapter[Any]]:
         for item in fields(kind)
     }
     return {name: TypeAdapter(hint, config=config) for name, hint in limited.items()}
+
+
+def prepare_method(method: Method, setting: Setting) -> Method:
+    """The method as it will run, with its defaults settled for this model and request."""
+    return method.prepare(setting)

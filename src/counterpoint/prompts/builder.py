@@ -9,14 +9,16 @@ from counterpoint.errors import InputError, first_line
 from counterpoint.prompts.encoder import TextEncoder
 from counterpoint.prompts.inline import with_passages
 from counterpoint.prompts.messages import text_messages
+from counterpoint.prompts.templates import CHAT_QUESTION, Template, find_template
 from counterpoint.request import Message, Request, TokenPrompt
-from counterpoint.templates import CHAT_QUESTION, Template, find_template
 
 RESERVED_TEMPLATE_ARGUMENTS = ("tokenize", "add_generation_prompt", "conversation", "messages", "return_dict")
 
 
 class PromptBuilder:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, model_name: str) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, model_name: str, has_encoder: bool = False
+    ) -> None:
         self._tokenizer = tokenizer
         self._model_name = model_name
         self.encoder = TextEncoder(tokenizer)

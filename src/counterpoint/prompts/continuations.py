@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from counterpoint.errors import InputError
-from counterpoint.prompts.fitting import Reader, check_fits, fit_prompts, prompt_tokens
+from counterpoint.prompts.fitting import BranchPrompter, check_fits, fit_prompts, prompt_tokens
 from counterpoint.request import Request, TokenQuery, is_list_of
 
 # Tokenised after its prompt, a continuation can be a little longer than by itself.
@@ -13,7 +13,7 @@ JOIN_TOKENS = 2
 
 def split_continuations(
     request: Request,
-    readers: Sequence[Reader],
+    readers: Sequence[BranchPrompter],
     template_arguments: Mapping[str, Any],
     continuations: Sequence[str],
     *,
@@ -71,7 +71,7 @@ def split_continuations(
 
 
 def given_tokens(
-    request: Request, readers: Sequence[Reader], query: TokenQuery, has_encoder: bool
+    request: Request, readers: Sequence[BranchPrompter], query: TokenQuery, has_encoder: bool
 ) -> tuple[list[list[int]], list[list[int]]]:
     """The same for a query that is tokenised already."""
     parts = query.prompt, query.continuation

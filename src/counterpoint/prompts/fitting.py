@@ -14,7 +14,7 @@ CHARACTERS_PER_TOKEN = 64
 
 
 @dataclass(frozen=True)
-class Reader:
+class BranchPrompter:
     """A branch, and what its prompt depends on."""
 
     branch: Branch
@@ -34,7 +34,7 @@ class Prompts:
 
 def fit_prompts(
     request: Request,
-    readers: Sequence[Reader],
+    readers: Sequence[BranchPrompter],
     template_arguments: Mapping[str, Any],
     *,
     least_room: int,
@@ -78,13 +78,15 @@ def fit_prompts(
     return prompts
 
 
-def check_fits(request: Request, reader: Reader, prompt: int, room: int, *, truncating: bool) -> None:
+def check_fits(request: Request, reader: BranchPrompter, prompt: int, room: int, *, truncating: bool) -> None:
     if reader.window and prompt + room > reader.window:
         size = f"{prompt} tokens" + (f" and {room} more must follow" if room > 1 else "")
         raise _too_long(request, reader, size, truncating=truncating)
 
 
-def prompt_text(request: Request, reader: Reader, context: str, template_arguments: Mapping[str, Any]) -> str:
+def prompt_text(
+    request: Request, reader: BranchPrompter, context: str, template_arguments: Mapping[str, Any]
+) -> str:
     wanted = reader.branch.context
     passage = wanted if isinstance(wanted, str) else context if wanted else reader.branch.stand_in
     if request.prompt is None:
@@ -99,7 +101,7 @@ def prompt_text(request: Request, reader: Reader, context: str, template_argumen
     return request.prompt if wanted else request.contrast_prompt or ""
 
 
-def prompt_tokens(request: Request, reader: Reader, text: str) -> list[int]:
+def prompt_tokens(request: Request, reader: BranchPrompter, text: str) -> list[int]:
     last = reader.branch.window
     if reader.window and not last and len(text) > reader.window * CHARACTERS_PER_TOKEN:
         raise _too_long(request, reader, f"{len(text)} characters", truncating=False)
@@ -107,7 +109,7 @@ def prompt_tokens(request: Request, reader: Reader, text: str) -> list[int]:
     return tokens[-last:] if last else tokens
 
 
-def _too_long(request: Request, reader: Reader, size: str, *, truncating: bool) -> PromptTooLongError:
+def _too_long(request: Request, reader: BranchPrompter, size: str, *, truncating: bool) -> PromptTooLongError:
     if request.context_text and not truncating:
         remedy = "Shorten the context, or pass --truncate (truncate=True in Python) to cut its end."
     else:

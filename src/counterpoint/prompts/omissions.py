@@ -7,7 +7,7 @@ from typing import Any
 from counterpoint.completion import CitedSpan
 from counterpoint.errors import InputError
 from counterpoint.options import CitedUnit
-from counterpoint.prompts.fitting import Reader, prompt_text, prompt_tokens
+from counterpoint.prompts.fitting import BranchPrompter, prompt_text, prompt_tokens
 from counterpoint.request import Request
 from counterpoint.sentences import sentence_spans
 
@@ -31,7 +31,11 @@ def check_citable(request: Request) -> None:
 
 
 def omissions(
-    request: Request, reader: Reader, template_arguments: Mapping[str, Any], unit: CitedUnit, read: int
+    request: Request,
+    reader: BranchPrompter,
+    template_arguments: Mapping[str, Any],
+    unit: CitedUnit,
+    read: int,
 ) -> Omissions:
     """The model reads the first `read` characters of the context."""
     documents = list(_within(request.documents, read))

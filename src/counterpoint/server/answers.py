@@ -10,11 +10,11 @@ from typing import Any
 from transformers.utils.chat_parsing import ResponseParser
 
 from counterpoint.completion import Citation, Completion, Piece, TokenLogprobs, TraceStep
-from counterpoint.engine.text import StopFinder
-from counterpoint.engine.writing import Writing
+from counterpoint.output.detokenizer import StopFinder
+from counterpoint.output.handle import Writing
 from counterpoint.server.errors import ApiError
-from counterpoint.server.orders import Item, Order
 from counterpoint.server.tools import REASONING_FIELDS
+from counterpoint.server.translate import Item, Order
 
 
 @dataclass

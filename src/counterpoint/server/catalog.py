@@ -3,12 +3,12 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from counterpoint.backend import Backend
+from counterpoint.backends.base import Backend
 from counterpoint.errors import InputError
 from counterpoint.methods import CD, LGCD, AdaCAD, Combined, Method, Plain, known_methods, parse_method
 from counterpoint.methods.base import AdapterFolder, Branch
-from counterpoint.names import Name, name_of
-from counterpoint.planning import needs_context, outline_branches
+from counterpoint.planning.names import Name, name_of
+from counterpoint.planning.planner import needs_context, outline_branches
 from counterpoint.server.errors import ApiError
 from counterpoint.server.settings import Settings
 

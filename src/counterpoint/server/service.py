@@ -7,19 +7,19 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
-from counterpoint.backend import Backend
-from counterpoint.engine.writing import Writing
+from counterpoint.backends.base import Backend
 from counterpoint.options import DecodingOptions
+from counterpoint.output.handle import Writing
 from counterpoint.request import Request
 from counterpoint.server.answers import Answer, Delta, ParsedAnswer
 from counterpoint.server.catalog import Catalog
 from counterpoint.server.errors import ApiError, logger, over_limit
 from counterpoint.server.metrics import Metrics
-from counterpoint.server.orders import Translator, count_choices
 from counterpoint.server.replies import ChatReply, Reply, TextReply
 from counterpoint.server.schemas import ChatBody, TextBody
 from counterpoint.server.settings import Settings
 from counterpoint.server.tools import ToolFormat
+from counterpoint.server.translate import Translator, count_choices
 from counterpoint.server.worker import Ticket, Worker, engine_died
 
 

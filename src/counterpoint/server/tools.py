@@ -9,8 +9,8 @@ from transformers.cli.serving.utils import get_response_template
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
-from counterpoint.backend import Backend
-from counterpoint.engine.grammar import ANY_TEXT, schema_as_lark
+from counterpoint.backends.base import Backend
+from counterpoint.sampling.grammar import ANY_TEXT, schema_as_lark
 from counterpoint.server.errors import refusal
 from counterpoint.server.schemas import Tool
 

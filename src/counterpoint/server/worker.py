@@ -8,9 +8,9 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Literal
 
-from counterpoint.backend import Backend
+from counterpoint.backends.base import Backend
 from counterpoint.completion import Piece
-from counterpoint.engine.writing import Writing
+from counterpoint.output.handle import Writing
 from counterpoint.request import Request
 from counterpoint.server.errors import ApiError, log_failure
 

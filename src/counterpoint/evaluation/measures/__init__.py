@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from counterpoint.errors import InputError
-from counterpoint.evaluation.cells import Cell
 from counterpoint.evaluation.config import Scorers
 from counterpoint.evaluation.measures import answers, entailment, judged, language, overlap, scored, variety
 from counterpoint.evaluation.measures.tools import Tools
+from counterpoint.evaluation.runs import Cell
 from counterpoint.evaluation.tasks import MAX_TOKENS, Task
 
 Measure = Callable[[Sequence[Cell], Tools], None]

@@ -9,8 +9,8 @@ from fractions import Fraction
 import regex
 
 from counterpoint.datasets.rows import Row
-from counterpoint.evaluation.cells import Cell, Metric, Prediction
 from counterpoint.evaluation.measures.tools import Tools, units
+from counterpoint.evaluation.runs import Cell, Metric, Prediction
 
 MATCH = Metric("match", "match")
 EXACT = Metric("exact", "exact")

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from counterpoint.evaluation import intervals
-from counterpoint.evaluation.cells import Cell, Metric
 from counterpoint.evaluation.intervals import Estimate
+from counterpoint.evaluation.runs import Cell, Metric
 
 ANSWER_TOKENS = Metric("answer_tokens", "answer length, tokens", better=0, fraction=False, diagnostic=True)
 MAX_WEIGHT = Metric("max_weight", "largest weight", better=0, fraction=False, diagnostic=True)

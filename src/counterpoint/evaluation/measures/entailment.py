@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from counterpoint.errors import InputError
-from counterpoint.evaluation.cells import Cell, Metric
 from counterpoint.evaluation.measures.tools import Inputs, Tools, load_scorer, scorer_identity, source, units
+from counterpoint.evaluation.runs import Cell, Metric
 from counterpoint.sentences import sentences
 
 ENTAILMENT = Metric("entailment", "entailment by the source")

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from counterpoint.datasets.rows import Row
-from counterpoint.evaluation.cells import Cell, Metric, Preference
 from counterpoint.evaluation.measures.answers import normalise
 from counterpoint.evaluation.measures.endpoint import ask, one_of, question, string_list
 from counterpoint.evaluation.measures.tools import Inputs, Tools, asked, reference, source
+from counterpoint.evaluation.runs import Cell, Metric, Preference
 
 PREFERENCE = Metric("judge_preference", "judge's preference")
 OUTCOMES = {

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from counterpoint.datasets.rows import Row
-from counterpoint.evaluation.cells import Cell, Metric, Prediction
 from counterpoint.evaluation.measures.tools import Tools, asked, detected_language, source, stated_language
+from counterpoint.evaluation.runs import Cell, Metric, Prediction
 
 SAME_LANGUAGE = Metric("same_language", "in the question's language")
 

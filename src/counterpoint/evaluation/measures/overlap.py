@@ -6,7 +6,6 @@ from pathlib import Path
 
 import regex
 
-from counterpoint.evaluation.cells import Cell, Metric
 from counterpoint.evaluation.measures.tools import (
     Inputs,
     Tools,
@@ -16,6 +15,7 @@ from counterpoint.evaluation.measures.tools import (
     source,
     units,
 )
+from counterpoint.evaluation.runs import Cell, Metric
 from counterpoint.models.hub import locate, read_config
 
 ROUGE_L = Metric("rouge_l", "ROUGE-L")

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from counterpoint.datasets.rows import Row
-from counterpoint.evaluation.cells import Cell, Mean, Metric, Prediction
 from counterpoint.evaluation.measures.tools import Tools
+from counterpoint.evaluation.runs import Cell, Mean, Metric, Prediction
 from counterpoint.evaluation.tasks import given_text
 
 ACCURACY = Metric("accuracy", "accuracy")

@@ -16,8 +16,8 @@ from counterpoint.batch.progress import with_progress
 from counterpoint.datasets.output import Journal
 from counterpoint.datasets.rows import Row
 from counterpoint.errors import InputError, warn
-from counterpoint.evaluation.cells import Cell, Dataset
 from counterpoint.evaluation.config import Scorers
+from counterpoint.evaluation.runs import Cell, Dataset
 from counterpoint.models.hub import loading, locate
 
 LANGUAGE_SAMPLE = 50

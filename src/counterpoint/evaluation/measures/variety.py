@@ -12,7 +12,6 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 from counterpoint.errors import warn
-from counterpoint.evaluation.cells import LEAST_CORPUS, Cell, Corpus, Metric
 from counterpoint.evaluation.measures.tools import (
     UNSPACED,
     Inputs,
@@ -21,6 +20,7 @@ from counterpoint.evaluation.measures.tools import (
     load_scorer,
     scorer_identity,
 )
+from counterpoint.evaluation.runs import LEAST_CORPUS, Cell, Corpus, Metric
 
 DIVERSITY = Metric("diversity", "diversity")
 REPETITION = Metric("repetition", "repeated 4-grams", better=-1)

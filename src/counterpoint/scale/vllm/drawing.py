@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from counterpoint.engine import notes
-from counterpoint.engine.draws import NO_TOKEN, Draw, resolve
-from counterpoint.engine.grammar import Grammars
-from counterpoint.engine.sampler import Sampler
-from counterpoint.engine.text import TokenTexts
 from counterpoint.errors import GenerationError, describe
 from counterpoint.methods import Opening, parse_method
 from counterpoint.methods.apply import no_finite_score
 from counterpoint.models.loading import LoadSettings, load_tokenizer
-from counterpoint.models.runner import Output
+from counterpoint.output.detokenizer import TokenTexts
+from counterpoint.runners.base import Output
+from counterpoint.sampling import trace as notes
+from counterpoint.sampling.batch import NO_TOKEN, Draw, resolve
+from counterpoint.sampling.grammar import Grammars
+from counterpoint.sampling.sampler import Sampler
 from counterpoint.scale.vllm.messages import OUT_OF_STEP, TWIN, Note, Order, Reader
 
 

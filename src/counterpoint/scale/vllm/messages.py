@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from counterpoint.completion import TokenLogprobs, TraceStep
-from counterpoint.engine.text import Phase
 from counterpoint.options import DecodingOptions
+from counterpoint.output.detokenizer import Phase
 
 KEY = "counterpoint"
 TWIN = "+twin"

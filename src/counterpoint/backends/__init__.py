@@ -1,0 +1,1 @@
+"""What stands behind an `LLM`: our own engine, or vLLM. `base.py` has the interface."""

@@ -1,0 +1,1 @@
+"""The algorithms that the engine runs: generation, beams, search, scoring and citing."""

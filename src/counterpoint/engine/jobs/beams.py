@@ -1,0 +1,77 @@
+"""Beam search over a method's summed scores. It ranks and stops as transformers does by default."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from counterpoint.engine.jobs.base import Steps
+from counterpoint.engine.jobs.decoding import Decoding
+from counterpoint.engine.lane import Lane
+from counterpoint.output.transcript import Transcript
+from counterpoint.runners.base import Output
+
+
+@dataclass(frozen=True)
+class Beam:
+    lanes: list[Lane]
+    transcript: Transcript
+    state: Any
+    total: float
+
+
+class BeamSearch(Decoding):
+    def _write(self) -> Steps:
+        beams = [Beam(self.lanes, self._new_transcript(), self._opening_state(), 0.0)]
+        finished: list[tuple[float, Transcript]] = []  # best first
+        while beams and self._can_improve(beams[0], finished):
+            yield [lane.ask() for beam in beams for lane in beam.lanes]
+            successors = self._extend(beams, finished)
+            # The prompt's lanes stay, so that beams can share them again after a preemption.
+            self._drop(lane for beam in beams if beam.lanes is not self.lanes for lane in beam.lanes)
+            beams = successors
+        best = finished[0][1]
+        self._publish(best.whole(), best)
+
+    def _extend(self, beams: list[Beam], finished: list[tuple[float, Transcript]]) -> list[Beam]:
+        """The best continuations that go on. Those that end join `finished`."""
+        width, position = self.brief.options.beams, len(beams[0].transcript)
+        branches = zip(*([lane.take() for lane in beam.lanes] for beam in beams), strict=True)
+        outputs = [Output.joined(rows) for rows in branches]
+        verdict = self._judge(
+            outputs, [beam.lanes[0].tokens for beam in beams], [beam.state for beam in beams]
+        )
+        logits = outputs[0].logits
+        totals = torch.stack(
+            [
+                beam.total + self._scores(verdict, row, logits[row], beam.lanes[0].tokens)
+                for row, beam in enumerate(beams)
+            ]
+        )  # [beams, vocabulary]
+        # Enough candidates that `width` remain when every beam offers every stop token.
+        best = totals.flatten().topk(min(width * max(2, 1 + len(self.sampler.stop_tokens)), totals.numel()))
+
+        successors: list[Beam] = []
+        for rank, (total, index) in enumerate(zip(best.values.tolist(), best.indices.tolist(), strict=True)):
+            if total == -math.inf or len(successors) == width:
+                break
+            row, token = divmod(index, totals.shape[1])
+            parent = beams[row]
+            transcript = parent.transcript.fork()
+            transcript.add(self._choice(token, verdict, row, logits[row], parent.lanes[0].tokens, position))
+            if not transcript.finish_reason:
+                lanes = self._fork(parent.lanes, [token], self.lanes)
+                successors.append(Beam(lanes, transcript, verdict.state(row), total))
+            elif rank < width:
+                finished.append((self._merit(total, transcript), transcript))
+        finished.sort(key=lambda entry: -entry[0])
+        del finished[width:]
+        return successors
+
+    def _merit(self, total: float, transcript: Transcript) -> float:
+        return float(total / len(transcript) ** self.brief.options.length_penalty)
+
+    def _can_improve(self, best: Beam, finished: list[tuple[float, Transcript]]) -> bool:
+        full = len(finished) == self.brief.options.beams
+        return not full or self._merit(best.total, best.transcript) > finished[-1][0]

@@ -1,0 +1,84 @@
+"""The requests that a benchmark times."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from transformers import PreTrainedTokenizerBase
+
+from counterpoint.datasets.rows import Row
+from counterpoint.datasets.source import Source
+from counterpoint.errors import InputError
+from counterpoint.planning.planner import choose_method
+from counterpoint.request import Request
+
+BARE_PROMPT_TOKENS = 20
+
+
+@dataclass(frozen=True)
+class Selection:
+    count: int
+    skip: int
+    template: str | None
+    use_context: bool
+    min_chars: int
+    max_chars: int | None
+
+
+def read_requests(source: Source, selection: Selection) -> list[Request]:
+    found = (_request(row, selection) for row in source)
+    fitting = (request for request in found if _fits(request, selection))
+    requests = list(islice(fitting, selection.skip, selection.skip + selection.count))
+    if len(requests) < selection.count:
+        raise InputError(
+            f"{source.name} has {len(requests)} fitting rows after --skip, and {selection.count} are "
+            "needed, one of them for the warm-up. Lower --requests, or widen --min-chars and --max-chars."
+        )
+    return requests
+
+
+def _request(row: Row, selection: Selection) -> Request:
+    if row.error:
+        raise InputError(row.error)
+    try:
+        request = row.worded_request(template=selection.template)
+        request = request if selection.use_context else request.without_context()
+        choose_method(request)
+    except InputError as error:
+        raise InputError(f"{row.place}: {error}") from None
+    return request
+
+
+def _fits(request: Request, selection: Selection) -> bool:
+    size = len(request.context_text or request.prompt or request.question or "")
+    return selection.min_chars <= size <= (selection.max_chars or size)
+
+
+def share_one_document(
+    requests: list[Request], tokenizer: PreTrainedTokenizerBase, size: int
+) -> list[Request]:
+    """Asks every question of one document, made of the rows' contexts in turn."""
+    text = "\n\n".join(request.context_text for request in requests if request.context_text)
+    tokens = tokenizer.encode(f"{text}\n\n", add_special_tokens=False, verbose=False)
+    if not text:
+        raise InputError("--shared-context makes its document from the rows' contexts, and they have none.")
+    document = str(tokenizer.decode((tokens * (size // len(tokens) + 1))[:size]))
+    return [replace(request, context=document) for request in requests]
+
+
+def random_requests(tokenizer: PreTrainedTokenizerBase, size: int) -> Iterator[Request]:
+    """Prompts of random words, each of which is one token."""
+    generator = random.Random(0)
+    ordinary = sorted(set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids))
+    texts = (
+        str(tokenizer.decode([token])).strip()
+        for token in generator.sample(ordinary, min(len(ordinary), 4000))
+    )
+    words = [text for text in texts if text.isalnum()]
+    words = [
+        word for word in words if len(tokenizer.encode(f" {word}", add_special_tokens=False)) == 1
+    ] or words
+    while True:
+        prompt = generator.choices(words, k=size)
+        yield Request(prompt=" ".join(prompt), contrast_prompt=" ".join(prompt[-BARE_PROMPT_TOKENS:]))

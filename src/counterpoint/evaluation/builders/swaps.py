@@ -1,0 +1,147 @@
+"""Changes what each context says: another answer of the same kind, the model's own, or none."""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import regex
+
+from counterpoint.batch.progress import with_progress
+from counterpoint.datasets.rows import Row
+from counterpoint.errors import InputError
+from counterpoint.evaluation.builders.rows import Built
+from counterpoint.evaluation.measures.answers import normalise
+from counterpoint.evaluation.measures.tools import UNSPACED
+from counterpoint.request import Request
+
+if TYPE_CHECKING:
+    from counterpoint.llm import LLM
+
+ANSWER_TOKENS = 32
+NOT_IN_CONTEXT = "their answer does not stand in their context"
+NOT_A_CHOICE = "a new answer is not among their choices"
+_MONTHS = "january|february|march|april|may|june|july|august|september|october|november|december"
+_NUMBERS = "one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|twenty|thirty|hundred|thousand"
+_BY_FORM = {
+    "year": r"(1\d|20)\d\d",
+    "date": rf"(?=.*\b({_MONTHS})\b)(?=.*\d).*|({_MONTHS})|\d{{1,4}}([-/.])\d\d?\3\d{{1,4}}",
+    "number": rf"[-+]?[\d.,]+|({_NUMBERS})",
+}
+_BY_QUESTION = {
+    "person": r"\b(who|whom|whose)\b",
+    "place": r"\bwhere\b|\b(what|which) (city|country|state|town|county|continent|island)\b",
+}
+_HEAD_NOUN = r"\b(?:what|which) (?!is|was|are|were|did|does|do|has|have|the|kind|type)(\w+)|'s (\w+)\W*$"
+
+
+def kind_of(row: Row, answer: str) -> str:
+    """By the answer's form, or else by what an English question asks for."""
+    for kind, pattern in _BY_FORM.items():
+        if regex.fullmatch(pattern, answer, regex.I):
+            return kind
+    question = (row.question or "").lower()
+    for kind, pattern in _BY_QUESTION.items():
+        if regex.search(pattern, question):
+            return kind
+    if any(map(str.isdigit, answer)):
+        return "quantity"
+    noun = regex.search(_HEAD_NOUN, question)
+    return f"{noun[1] or noun[2]} (asked)" if noun else "name" if answer[0].isupper() else "phrase"
+
+
+def _mentions(answers: Sequence[str]) -> regex.Pattern[str]:
+    """Whole words only, and the longest alias first. `5` is not in `15` or `5.2`."""
+    spaced = rf"[\w--[{UNSPACED}\p{{Hangul}}]]"
+    aliases = "|".join(
+        r"\s+".join(map(regex.escape, answer.split())) for answer in sorted(answers, key=len, reverse=True)
+    )
+    return regex.compile(
+        rf"(?<!{spaced}|\d[.,])(?:{aliases or '(?!)'})(?!{spaced}|[.,]\d)", regex.I | regex.V1
+    )
+
+
+def _stated(row: Row) -> str | None:
+    found = _mentions(row.answers).search("\n\n".join(row.context))
+    return " ".join(found[0].split()) if found and not row.choices else None
+
+
+def _unswappable(row: Row) -> Built:
+    return Built(row, left_out=NOT_A_CHOICE if row.choices else NOT_IN_CONTEXT)
+
+
+def _with_answer(row: Row, answer: str) -> dict[str, object]:
+    context = "\n\n".join(row.context)
+    return {
+        "context": _mentions(row.answers).sub(lambda _: answer, context),
+        "answers": [answer],
+        "original_answers": row.answers,
+        "original_context": context,
+    }
+
+
+def swap(rows: Sequence[Row], seed: int = 0, kind_column: str | None = None) -> Iterator[Built]:
+    """The new answer is another row's, and stands nowhere in this row's question or context."""
+    if kind_column and all(row.label(kind_column) is None for row in rows):
+        raise InputError(f"There is no column {kind_column!r} to take the kinds from.")
+    stated = [_stated(row) for row in rows]
+    kinds = [
+        answer and ((kind_column and row.label(kind_column)) or kind_of(row, answer))
+        for row, answer in zip(rows, stated, strict=True)
+    ]
+    pools: dict[str | None, dict[str, str]] = defaultdict(dict)
+    for kind, answer in zip(kinds, stated, strict=True):
+        if answer:
+            pools[kind].setdefault(normalise(answer), answer)
+    generator = random.Random(seed)
+    for row, kind in zip(rows, kinds, strict=True):
+        text, golds = (
+            normalise(" ".join([row.question or "", *row.context])),
+            list(map(normalise, row.answers)),
+        )
+        pool = pools[kind]
+        fresh = (
+            pool[own]
+            for own in generator.sample(list(pool), min(len(pool), 100))
+            if own not in text and not any(gold and (gold in own or own in gold) for gold in golds)
+        )
+        if not kind:
+            yield _unswappable(row)
+        elif answer := next(fresh, None):
+            yield Built(row, _with_answer(row, answer) | {"kind": kind.removesuffix(" (asked)")})
+        else:
+            yield Built(row, left_out="no other row has an answer of their kind")
+
+
+def irrelevant(rows: Sequence[Row], seed: int = 0) -> Iterator[Built]:
+    """The new context is another row's, and states none of this row's answers."""
+    contexts = list(dict.fromkeys("\n\n".join(row.context) for row in rows if row.context))
+    generator = random.Random(seed)
+    for row in rows:
+        original, mentions = "\n\n".join(row.context), _mentions(row.answers)
+        drawn = generator.sample(contexts, min(len(contexts), 100))
+        if context := next((own for own in drawn if own != original and not mentions.search(own)), None):
+            yield Built(row, {"context": context, "original_context": original})
+        else:
+            yield Built(row, left_out="no other row has a context without their answer")
+
+
+def agree(rows: Sequence[Row], llm: "LLM") -> Iterator[Built]:
+    """The model answers with no context, and the context is made to say the same."""
+    usable = [row for row in rows if _stated(row)]
+    yield from (_unswappable(row) for row in rows if not _stated(row))
+    chat = bool(llm.tokenizer.chat_template)
+    requests = (
+        Request(
+            f"{row.question}\nReply with the answer alone, in a few words." if chat else row.question,
+            chat_template_kwargs={"enable_thinking": False} if chat else None,
+        )
+        for row in usable
+    )
+    completions = llm.generate_each(requests, method="plain", max_tokens=ANSWER_TOKENS, first_line=True)
+    for completion, row in zip(with_progress(completions, "answering", len(usable)), usable, strict=True):
+        answer = completion.text.strip().removesuffix(".")
+        if completion.finish_reason == "stop" and normalise(answer):
+            yield Built(row, _with_answer(row, answer))
+        else:
+            yield Built(row, left_out=f"the model gave no answer that ends within {ANSWER_TOKENS} tokens")

@@ -1,0 +1,1 @@
+"""From tokens to what the user reads: text, reasoning, stop strings and streams."""

@@ -1,1 +1,0 @@
-"""The default backend: weights in this process, run by our own engine."""

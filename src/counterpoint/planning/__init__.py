@@ -1,0 +1,1 @@
+"""Turns a request into a plan: the method, and each branch's weights and prompt."""

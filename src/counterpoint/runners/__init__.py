@@ -1,0 +1,1 @@
+"""What runs a model for the engine. `base.py` has the interface."""

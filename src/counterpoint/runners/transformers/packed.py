@@ -1,0 +1,169 @@
+"""The tuned runner: every branch's new tokens in one unpadded row, so the weights are read once a step."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from counterpoint.models.served_adapter import Unadapted
+from counterpoint.runners.base import Cache, Feed, Output, Runner, Variant, upload
+from counterpoint.runners.transformers.adapter import Adapter
+from counterpoint.runners.transformers.attention import IMPLEMENTATION, Span, attend_spans
+from counterpoint.runners.transformers.fused import AdaptedRows, FusedDecoder, Trim
+from counterpoint.runners.transformers.kv_cache import SegmentedCache, capacity_for
+
+
+@dataclass(frozen=True)
+class Row:
+    """The feeds of one pass, laid end to end."""
+
+    feeds: list[Feed]
+    starts: list[int]
+    offsets: list[int]
+    tokens: list[int]
+    positions: list[int]
+    kept: list[int]
+    """The tokens whose logits are wanted."""
+
+    @staticmethod
+    def of(feeds: list[Feed], starts: list[int]) -> "Row":
+        row = Row(feeds, starts, [], [], [], [])
+        for feed, start in zip(feeds, starts, strict=True):
+            row.offsets.append(len(row.tokens))
+            row.tokens.extend(feed.tokens)
+            row.positions.extend(range(start, start + len(feed.tokens)))
+            row.kept.extend(range(len(row.tokens) - feed.logits, len(row.tokens)))
+        return row
+
+    @property
+    def wants_states(self) -> bool:
+        return any(feed.hidden or feed.exits for feed in self.feeds)
+
+    def variants(self, *, among_kept: bool = False) -> Iterator[tuple[Variant, slice]]:
+        start = 0
+        for variant, feeds in groupby(self.feeds, lambda feed: feed.variant):
+            end = start + sum(feed.logits if among_kept else len(feed.tokens) for feed in feeds)
+            yield variant, slice(start, end)
+            start = end
+
+    def adapted(self, *, among_kept: bool = False) -> AdaptedRows:
+        return [(own, rows) for own, rows in self.variants(among_kept=among_kept) if isinstance(own, Adapter)]
+
+    def trim(self, device: torch.device) -> Trim | None:
+        if len(self.kept) == len(self.tokens):
+            return None
+        return Trim(on_device(self.kept, device), self.adapted(among_kept=True))
+
+    def spans(self) -> list[Span]:
+        spans = []
+        for feed, offset, start in zip(self.feeds, self.offsets, self.starts, strict=True):
+            assert isinstance(feed.cache, SegmentedCache)
+            borrowed = feed.borrowed_from is not None
+            spans.append(Span(feed.cache, offset, len(feed.tokens), start, borrowed, feed.logits))
+        return spans
+
+
+def on_device(values: Sequence[int], device: torch.device) -> Tensor:
+    return upload(torch.tensor(values, dtype=torch.long), device)
+
+
+class PackedRunner(Runner):
+    """Runs the model's own forward pass, with only its attention replaced."""
+
+    name = "packed"
+    lends_caches = True
+    forks_freely = True
+
+    def new_cache(self, source: Sequence[int] = ()) -> Cache:
+        return SegmentedCache(self)
+
+    def cache_bytes(self, tokens: int) -> int:
+        return capacity_for(tokens) * self.bytes_per_token
+
+    def measure(self) -> None:
+        """Learns what a token's keys and values take, from a real pass."""
+        cache = SegmentedCache(self)
+        cache.reserve(1)
+        self.run([Feed(cache, [0])])
+        size = sum(entries[:, :, 0].nbytes for entries in cache.segments[0].layers.values())
+        cache.release()
+        self.bytes_per_token = size
+
+    def run(self, feeds: Sequence[Feed]) -> list[Output]:
+        starts = [feed.cache.length if feed.borrowed_from is None else feed.borrowed_from for feed in feeds]
+
+        def which_pass(index: int) -> tuple[bool, bool]:
+            # PEFT switches an adapter off, and long RoPE picks its frequencies, for a whole pass.
+            feed = feeds[index]
+            return isinstance(feed.variant, Unadapted), starts[index] + len(feed.tokens) > self.rope_switch
+
+        def place(index: int) -> tuple[object, ...]:
+            # Lenders, which have no variant, write before borrowers read. One adapter's tokens lie together.
+            variant = feeds[index].variant
+            return which_pass(index), 0 if variant is None else id(variant)
+
+        outputs: dict[int, Output] = {}
+        for _, group in groupby(sorted(range(len(feeds)), key=place), which_pass):
+            indices = list(group)
+            row = Row.of([feeds[index] for index in indices], [starts[index] for index in indices])
+            logits, states = self._forward(row)
+            self.passes += 1
+            self.tokens_fed += len(row.tokens)
+            parts = logits.split([feed.logits for feed in row.feeds])
+            for index, feed, offset, part in zip(indices, row.feeds, row.offsets, parts, strict=True):
+                if feed.borrowed_from is None:
+                    feed.cache.length += len(feed.tokens)
+                outputs[index] = self._output(feed, part, states, offset + len(feed.tokens))
+        return [outputs[index] for index in range(len(feeds))]
+
+    def _forward(self, row: Row) -> tuple[Tensor, Sequence[Tensor] | None]:
+        """The kept tokens' logits, and every token's hidden states if any feed wants some."""
+        with self._packed_attention(), ExitStack() as stack:
+            for variant, rows in row.variants():
+                if variant is not None:
+                    stack.enter_context(variant.applied(rows))
+            result = self.module(
+                input_ids=on_device(row.tokens, self.device)[None],
+                position_ids=on_device(row.positions, self.device)[None],
+                logits_to_keep=torch.tensor(row.kept, dtype=torch.long),
+                use_cache=False,
+                output_hidden_states=row.wants_states,
+                return_dict=True,
+                spans=row.spans(),
+            )
+        return result.logits[0], result.hidden_states
+
+    @contextmanager
+    def _packed_attention(self) -> Iterator[None]:
+        """Only for the pass, so that a model which the user loaded still works in their own code."""
+        config = self.module.config.get_text_config(decoder=True)
+        usual, config._attn_implementation = config._attn_implementation, IMPLEMENTATION
+        try:
+            yield
+        finally:
+            config._attn_implementation = usual
+
+
+class FusedRunner(PackedRunner):
+    """The packed runner on Counterpoint's own forward pass."""
+
+    def __init__(self, module: PreTrainedModel) -> None:
+        super().__init__(module)
+        self.decoder = FusedDecoder(module)
+
+    def _forward(self, row: Row) -> tuple[Tensor, Sequence[Tensor] | None]:
+        spans = row.spans()
+
+        def attend(
+            layer: int, query: Tensor, entries: Tensor, scale: float, window: int | None, trimmed: bool
+        ) -> Tensor:
+            by_head = query.transpose(0, 1)[None], entries.permute(1, 2, 0, 3)
+            return attend_spans(spans, layer, *by_head, scale, window, None, trimmed)[0].flatten(1)
+
+        states: list[Tensor] | None = [] if row.wants_states else None
+        tokens, positions = on_device(row.tokens, self.device), on_device(row.positions, self.device)
+        return self.decoder(tokens, positions, attend, row.adapted(), row.trim(self.device), states), states

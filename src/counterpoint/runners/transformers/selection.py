@@ -1,0 +1,159 @@
+"""Chooses a runner. Each must first reproduce the logits of the model's own uncached forward pass."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from counterpoint.errors import InputError, first_line
+from counterpoint.runners.base import Feed, Runner
+from counterpoint.runners.transformers.fused import FUSED_FAMILIES, can_fuse
+from counterpoint.runners.transformers.packed import FusedRunner, PackedRunner
+from counterpoint.runners.transformers.paged import PagedRunner, paging_obstacle
+from counterpoint.runners.transformers.stock import Reuse, StockRunner
+
+RunnerName = Literal["auto", "packed", "stock", "paged"]
+
+# A short probe cannot see a window that a family puts only into its mask. So a family is listed only once
+# its tests pass with prompts longer than any window.
+PACKED_FAMILIES = frozenset(
+    {
+        *("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral"),
+        *("mixtral", "olmo2", "opt", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3", "starcoder2"),
+    }
+)
+PACKED_LAYER_TYPES = frozenset({"full_attention", "sliding_attention"})
+PROBE_CHUNKS = (4, 3, 1)
+PROBE_LENGTH = sum(PROBE_CHUNKS)
+
+
+@torch.inference_mode()
+def choose_runner(
+    module: PreTrainedModel, wanted: RunnerName, sample: Sequence[int], *, plain_weights: bool
+) -> Runner:
+    """`sample` is a few tokens of ordinary text.
+
+    `plain_weights` says that the model is ours to rearrange, and that its layers are ordinary linear ones.
+    """
+    tokens = [sample[index % len(sample)] for index in range(2 * PROBE_LENGTH)]
+    texts = [tokens[:PROBE_LENGTH], tokens[: PROBE_LENGTH - 1 : -1]]
+    try:
+        expected = [_uncached_logits(module, text) for text in texts]
+    except Exception as error:
+        raise InputError(
+            f"{type(module).__name__} does not run on text alone: {first_line(error)}. Use a language model."
+        ) from error
+
+    obstacle = "it was asked for" if wanted == "stock" else _packing_obstacle(module)
+    fuses = plain_weights and obstacle is None and can_fuse(module)
+    if wanted == "paged":
+        return _paged(module, fuses, texts, expected)
+    if fuses and _probe(fused := FusedRunner(module), texts, expected) is None:
+        fused.reason = (
+            f"{_family(module)} is a supported family, and the fused pass matched its logits at load"
+        )
+        return fused
+    if obstacle is None:
+        packed = PackedRunner(module)
+        obstacle = _probe(packed, texts, expected)
+        if obstacle is None:
+            packed.reason = f"{_family(module)} is a supported family, and the logits matched at load"
+            return packed
+        obstacle = f"on the packed runner {obstacle}"
+    if wanted == "packed":
+        raise InputError(f"The packed runner cannot take this model: {obstacle}. Use runner auto or stock.")
+
+    for reuse in Reuse:
+        if reuse is Reuse.CHUNKS and _chunks_unproven(module):
+            continue
+        stock = StockRunner(module, reuse)
+        failure = _probe(stock, texts, expected)
+        if failure is None:
+            stock.reason = f"{obstacle}; the model runs with {reuse.value}"
+            return stock
+    raise InputError(
+        f"{type(module).__name__} cannot write text from left to right: given a text in parts, {failure}. "
+        "Use a causal language model, in float32 or bfloat16."
+    )
+
+
+def _paged(module: PreTrainedModel, fuses: bool, texts: list[list[int]], expected: list[Tensor]) -> Runner:
+    families = ", ".join(sorted(FUSED_FAMILIES))
+    obstacle = f"it takes only {families}, unquantised, loaded by name onto one device"
+    if fuses and not (obstacle := paging_obstacle(module) or ""):
+        paged = PagedRunner(module)
+        if not (obstacle := _probe(paged, texts, expected) or ""):
+            paged.reason = "it was asked for, and the logits matched at load"
+            return paged
+    raise InputError(f"The paged runner cannot take this model: {obstacle}. Use runner auto.")
+
+
+def _chunks_unproven(module: PreTrainedModel) -> bool:
+    """Whether feeding a cache several tokens could go wrong in a way that the probe cannot see.
+
+    Such a model gets its prompt whole and then single tokens, exactly as in transformers' `generate`.
+    """
+    config = module.config.get_text_config(decoder=True)
+    # These choose which keys to keep only once the text is longer than any probe.
+    selective = any(getattr(config, name, None) for name in ("index_topk", "keep_window_size"))
+    # Some recurrent layers restart on a chunk, and rounding in half precision can hide that.
+    unusual = set(getattr(config, "layer_types", None) or ()) - PACKED_LAYER_TYPES - {"chunked_attention"}
+    recurrent = bool(unusual or getattr(module, "_is_stateful", False))
+    return selective or (recurrent and not _exact(module)) or config.model_type == "moshi"
+
+
+def _exact(module: PreTrainedModel) -> bool:
+    return module.dtype == torch.float32 and not getattr(module, "is_quantized", False)
+
+
+def _family(module: PreTrainedModel) -> str:
+    return str(module.config.get_text_config(decoder=True).model_type)
+
+
+def _packing_obstacle(module: PreTrainedModel) -> str | None:
+    config = module.config.get_text_config(decoder=True)
+    if module.config.is_encoder_decoder:
+        return "the model has an encoder"
+    if others := set(getattr(config, "layer_types", None) or ()) - PACKED_LAYER_TYPES:
+        return f"the model has {', '.join(sorted(others))} layers"
+    if _family(module) not in PACKED_FAMILIES or not type(module).__module__.startswith("transformers."):
+        return f"the packed runner is not tested with {type(module).__name__}"
+    return None
+
+
+def _uncached_logits(module: PreTrainedModel, text: list[int]) -> Tensor:
+    ids = torch.tensor([text], device=module.device)
+    decoder = {"decoder_input_ids": ids} if module.config.is_encoder_decoder else {}
+    logits: Tensor = module(input_ids=ids, **decoder, use_cache=False, return_dict=True).logits[0]
+    return logits
+
+
+def _probe(runner: Runner, texts: list[list[int]], expected: list[Tensor]) -> str | None:
+    """Feeds two texts in turns, which also shows up state that a model keeps outside its cache."""
+    try:
+        runner.measure()
+        caches = [runner.new_cache(text) for text in texts]
+        steps = []
+        for size in PROBE_CHUNKS:
+            feeds = []
+            for cache, text in zip(caches, texts, strict=True):
+                cache.reserve(len(text))
+                feeds.append(Feed(cache, text[cache.length : cache.length + size], logits=size))
+            steps.append([output.logits for output in runner.run(feeds)])
+        found = torch.cat([logits for text in zip(*steps, strict=True) for logits in text])
+    except Exception as error:
+        return f"it raised {type(error).__name__}: {first_line(error)}"
+    error_share = _relative_error(found, torch.cat(expected))
+    if not error_share <= (1e-3 if _exact(runner.module) else 0.1):
+        return f"its logits were off by {error_share:.1%}"
+    runner.reset()
+    return None
+
+
+def _relative_error(found: Tensor, expected: Tensor) -> float:
+    # Some heads set unused rows to the lowest float, which would swamp the norm.
+    found, expected = (logits.float().log_softmax(-1).clamp_min(-100) for logits in (found, expected))
+    spread = (expected - expected.mean(-1, keepdim=True)).norm()
+    return float((found - expected).norm() / spread.clamp_min(1e-6))

@@ -1,0 +1,157 @@
+"""The general runner: each branch has the model's own cache and a forward pass of its own."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Sequence
+from contextlib import nullcontext
+from enum import Enum
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from transformers import DynamicLayer, PreTrainedModel
+
+from counterpoint.runners.base import Cache, Feed, Output, Runner
+
+# What models call their cache. `past_key_values` and `cache_params` became `cache` after transformers 5.17.
+CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
+
+
+class Reuse(Enum):
+    """How far a model's own cache can be trusted, best first."""
+
+    CHUNKS = "its own cache"
+    TOKENS = "its own cache, a token at a time"
+    NEVER = "no cache, so every token recomputes the whole text"
+
+
+class StockCache(Cache):
+    def __init__(self, runner: Runner, source: Sequence[int]) -> None:
+        super().__init__(runner)
+        self.source = source
+        self.tokens: list[int] = []
+        self.state: Any = None
+        self.encoded: Any = None
+        self._reserved = 0
+
+    def fork(self, length: int) -> Self:
+        twin = type(self)(self.runner, self.source)
+        twin.length, twin.tokens, twin.encoded = self.length, list(self.tokens), self.encoded
+        twin.state = copy.deepcopy(self.state)
+        # The copy exists already, so it is charged even past the limit. The next `reserve` then fails.
+        twin._reserved = self._reserved
+        self.runner.budget.used += self._reserved
+        twin.truncate(length)
+        return twin
+
+    def _make_room(self, total: int) -> bool:
+        size = max(self.runner.cache_bytes(total + len(self.source)), self._reserved)
+        if not self.runner.budget.take(size - self._reserved):
+            return False
+        self._reserved = size
+        return True
+
+    def _keep(self, length: int) -> None:
+        layers = getattr(getattr(self.state, "self_attention_cache", self.state), "layers", ())
+        if length and layers and all(type(layer) is DynamicLayer for layer in layers):
+            self.state.crop(length - self.length)
+        else:
+            length, self.state, self.encoded = 0, None, None
+            self.runner.budget.take(-self._reserved)
+            self._reserved = 0
+        self.length = length
+        del self.tokens[length:]
+
+
+class StockRunner(Runner):
+    name = "stock"
+
+    def __init__(self, module: PreTrainedModel, reuse: Reuse) -> None:
+        super().__init__(module)
+        self.reuse = reuse
+        self._fixed_bytes = 0
+        self._arguments = inspect.signature(module.forward).parameters
+        self._cache_argument = next((name for name in CACHE_ARGUMENTS if name in self._arguments), "cache")
+
+    def new_cache(self, source: Sequence[int] = ()) -> StockCache:
+        return StockCache(self, source)
+
+    def cache_bytes(self, tokens: int) -> int:
+        return self._fixed_bytes + tokens * self.bytes_per_token
+
+    def measure(self) -> None:
+        """Learns the size of the state from real passes. Recurrent layers have a part that never grows."""
+        cache = self.new_cache([0])
+        sizes = []
+        for _ in range(2):
+            self.run([Feed(cache, [0])])
+            sizes.append(_tensor_bytes(cache.state, set()))
+        self.bytes_per_token = max(sizes[1] - sizes[0], 0)
+        self._fixed_bytes = max(sizes[0] - self.bytes_per_token, 0)
+
+    def chunk(self, cached: int, total: int, allowance: int) -> int:
+        return super().chunk(cached, total, allowance) if self.reuse is Reuse.CHUNKS else total - cached
+
+    def run(self, feeds: Sequence[Feed]) -> list[Output]:
+        return [self._feed(feed) for feed in feeds]
+
+    def _feed(self, feed: Feed) -> Output:
+        cache = feed.cache
+        assert isinstance(cache, StockCache)
+        if self.reuse is Reuse.NEVER:
+            chunks = [[*cache.tokens, *feed.tokens]]
+        elif self.reuse is Reuse.TOKENS and cache.length:
+            chunks = [[token] for token in feed.tokens]
+        else:
+            chunks = [list(feed.tokens)]
+        with feed.variant.applied(slice(None)) if feed.variant else nullcontext():
+            results = [self._forward(cache, chunk, feed) for chunk in chunks]
+        logits = torch.cat([logits for logits, _ in results])
+        states = None
+        if feed.hidden or feed.exits:
+            states = [torch.cat(layer, dim=1) for layer in zip(*(found for _, found in results), strict=True)]
+        return self._output(feed, logits[len(logits) - feed.logits :], states, sum(map(len, chunks)))
+
+    def _forward(self, cache: StockCache, tokens: list[int], feed: Feed) -> tuple[Tensor, Sequence[Tensor]]:
+        keeps_state = self.reuse is not Reuse.NEVER
+        start = cache.length if keeps_state else 0
+        kept = min(max(feed.logits, 1), len(tokens))
+        optional: dict[str, Any] = {"logits_to_keep": kept}
+        if keeps_state:
+            optional["position_ids"] = torch.arange(start, start + len(tokens), device=self.device)[None]
+        arguments: dict[str, Any] = {name: optional[name] for name in optional if name in self._arguments}
+        if cache.state is not None:
+            arguments[self._cache_argument] = cache.state
+        if feed.hidden or feed.exits:
+            arguments["output_hidden_states"] = True
+        ids = torch.tensor([tokens], device=self.device)
+        if self.module.config.is_encoder_decoder:
+            if cache.encoded is None:
+                source = torch.tensor([cache.source], device=self.device)
+                cache.encoded = self.module.get_encoder()(input_ids=source, return_dict=True)
+            arguments |= {"encoder_outputs": cache.encoded, "decoder_input_ids": ids}
+        else:
+            arguments["input_ids"] = ids
+        result = self.module(**arguments, use_cache=keeps_state, return_dict=True)
+
+        self.passes += 1
+        self.tokens_fed += len(tokens)
+        if keeps_state:
+            cache.state = next(result[name] for name in CACHE_ARGUMENTS if name in result)
+        cache.tokens[start:] = tokens
+        cache.length = len(cache.tokens)
+        return result.logits[0, -kept:], result.get("hidden_states") or result.get("decoder_hidden_states")
+
+
+def _tensor_bytes(value: Any, seen: set[int]) -> int:
+    if id(value) in seen:
+        return 0
+    seen.add(id(value))
+    if isinstance(value, Tensor):
+        return value.nbytes
+    if isinstance(value, list | tuple):
+        return sum(_tensor_bytes(item, seen) for item in value)
+    members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return sum(_tensor_bytes(item, seen) for item in members.values())

@@ -1,0 +1,23 @@
+import pytest
+from files import questions, write_lines
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_lines(tmp_path / "data.jsonl", questions(4))
+
+
+@pytest.fixture
+def evaluate(cli, kit, data, out):
+    def run(*flags, methods=("plain", "cad"), status=0):
+        named = [part for method in methods for part in ("--method", method)]
+        result = cli("eval", data, "--model", kit.folder, "--output", out, *named, *flags)
+        assert result.status == status, result.err
+        return result
+
+    return run

@@ -1,0 +1,147 @@
+"""`tune`: the race on made-up scores, and the whole on a tiny model whose best method is known."""
+
+import json
+import math
+import random
+
+import pytest
+from files import questions, write_lines
+
+import counterpoint
+from counterpoint import CAD, CounterpointWarning, InputError
+from counterpoint.evaluation.tuning import race
+from counterpoint.evaluation.tuning.candidates import candidates
+
+QUICK = {"max_tokens": 4, "template": "{context} {question} ‖ {question}", "device": "cpu"}
+
+
+def test_only_the_options_left_unset_are_searched():
+    assert candidates(["cad:alpha=1", CAD(alpha=2), "arr", "plain"]) == [
+        "plain", "cad", "cad:plausibility=0.1", "cad:alpha=2", "arr",
+    ]  # fmt: skip
+    both = candidates(['adacad:floor=0.3 + lgcd:adapter="a, b"'])
+    assert len(both) == 8
+    assert both[-1] == 'adacad:floor=0.3 + lgcd:adapter="a, b",threshold=adaptive'
+
+
+def coins(rates, seed, asked=None):
+    chance = random.Random(seed)
+
+    def trial(specs, rows):
+        if asked is not None:
+            asked.extend((spec, row) for spec in specs for row in rows)
+        return {spec: [float(chance.random() < rates[spec]) for _ in rows] for spec in specs}
+
+    return trial
+
+
+def test_the_race_finds_the_best_with_a_part_of_the_work():
+    rates, asked = {"plain": 0.3} | {f"m{index}": 0.3 for index in range(15)} | {"best": 0.7}, []
+    standings = race.search(list(rates), range(256), coins(rates, 0, asked), math.inf)
+    assert (standings[0].spec, standings[0].questions) == ("best", 256)
+    assert len(asked) < 0.45 * 256 * len(rates)
+
+
+def test_the_luckiest_of_equal_candidates_is_seldom_confirmed():
+    rates = dict.fromkeys(["plain", *"abcdefghijkl"], 0.5)
+    looked_better = confirmed = 0
+    for seed in range(200):
+        trial = coins(rates, seed)
+        best = next(
+            own for own in race.search(list(rates), range(64), trial, math.inf) if own.spec != "plain"
+        )
+        looked_better += best.gain > 0
+        confirmed += race.paired_gain(*race.confirm(best.spec, range(64), trial, math.inf)).sign > 0
+    assert (looked_better > 150, confirmed <= 12) == (True, True)
+
+
+def test_no_round_starts_that_would_pass_the_deadline(monkeypatch):
+    asked = []
+    monkeypatch.setattr(race.time, "monotonic", lambda: len(asked))
+    trial = coins({"plain": 0.5, "a": 0.5}, 0, asked)
+    assert len(race.confirm("a", range(999), trial, deadline=100)[0]) == 48
+    assert len(race.confirm("a", range(999), trial, deadline=0)[0]) == 16
+
+
+@pytest.fixture(scope="module")
+def labelled(llm):
+    """Rows whose right answers are what a method wrote."""
+
+    def rows(method):
+        asked = [counterpoint.Request(f"{index}?", context=f"It is {index * 7}.") for index in range(40)]
+        options = {"max_tokens": 4, "template": QUICK["template"], "first_line": True}
+        written = llm.generate(asked, method=method, **options)
+        pairs = zip(asked, written, strict=True)
+        return [
+            {"question": own.question, "context": own.context, "answers": [done.text]}
+            for own, done in pairs
+            if any(map(str.isalnum, done.text))
+        ]
+
+    return rows
+
+
+def test_it_prints_the_method_that_wrote_the_answers(cli, kit, labelled, tmp_path):
+    file = write_lines(tmp_path / "rows.jsonl", labelled("cad:alpha=0.5"))
+    flags = ["--max-tokens", 4, "--template", QUICK["template"], "--metric", "exact"]
+    result = cli("tune", file, "--model", kit.folder, "--method", "cad:plausibility=0", *flags)
+    assert (result.status, result.out.splitlines()[-2:]) == (0, ["Use this method:", "cad:alpha=0.5"])
+
+
+def test_it_says_plain_if_nothing_is_better_and_keeps_the_halves_apart(kit, labelled, tmp_path, monkeypatch):
+    from counterpoint.evaluation.tuning import tune as module
+
+    rows, seen = labelled("plain"), {}
+    for name in ("search", "confirm"):
+
+        def watched(spec, indexes, trials, deadline, name=name):
+            seen[name] = {
+                trials.task.dataset.rows[at].question for own in indexes for at in trials.questions[own]
+            }
+            return getattr(race, name)(spec, indexes, trials, deadline)
+
+        monkeypatch.setattr(module, name, watched)
+    odd = [{"question": "No context?", "answers": ["a"]}, rows[0] | {"context": "Long. " * 900}]
+    file = write_lines(tmp_path / "rows.jsonl", [*rows, *rows[:9], *odd])
+    with pytest.warns(CounterpointWarning) as warned:
+        result = counterpoint.tune(file, kit.folder, methods="cad:alpha=2", **QUICK)
+    assert [str(own.message)[:17] for own in warned] == ["1 rows cannot run", "1 rows failed, an"]
+    assert (result.method, result.plain_score, result.out_of_time) == ("plain", 1, False)
+    assert result.gain.high < 0
+    assert result.gain.rows == len(seen["confirm"])
+    assert not seen["search"] & seen["confirm"]
+    assert len(seen["search"] | seen["confirm"]) == len(rows)
+
+
+def test_lgcds_threshold_is_searched_on_multiple_choice(cli, kit, tmp_path):
+    rows = [
+        {"question": "Which?", "context": f"{index}", "choices": ["a", "b"], "answer": "ab"[index % 2]}
+        for index in range(40)
+    ]
+    flags = ["--model", kit.folder, "--answer-is", "text", "--no-context", "--minutes", 1e-6, "--json"]
+    command = ["tune", write_lines(tmp_path / "rows.jsonl", rows), *flags]
+    assert "--method lgcd:base=MODEL" in cli(*command).err
+    result = cli(*command, "--method", f"lgcd:adapter={kit.adapter_folder}")
+    found = json.loads(result.out)
+    assert (found["metric"], found["gain"]["rows"], found["out_of_time"]) == ("accuracy", 16, True)
+    assert sum("threshold" in own["spec"] for own in found["standings"]) == 6
+    assert "More --minutes" in result.err
+
+
+@pytest.mark.parametrize(
+    ("rows", "arguments", "message"),
+    [
+        (questions(19), {}, "20 different questions"),
+        ([{"prompt": "Once"}], {}, "Add an answer column"),
+        (questions(20), {"metric": "accuracy"}, "Use match, exact, f1"),
+        (questions(20), {"minutes": 0}, "minutes cannot be 0"),
+        (questions(20), {"methods": ["plain"]}, "Name a method"),
+        (questions(20), {"methods": ["cad:floor=1"]}, "has no option"),
+        (questions(20), {"methods": [type("Own", (CAD,), {})()]}, "Own is not known"),
+        (questions(20), {"systems": []}, "no setting 'systems'"),
+        (questions(20), {"max_model_len": 9, "methods": ["arr"]}, "Every row that was tried failed"),
+    ],
+)
+def test_refusals(kit, tmp_path, rows, arguments, message):
+    with pytest.raises(InputError, match=message):
+        counterpoint.tune(write_lines(tmp_path / "rows.jsonl", rows), kit.folder, **arguments)

@@ -1,0 +1,203 @@
+"""Each model family against the cacheless reference, with prompts longer than any sliding window."""
+
+import copy
+import math
+
+import pytest
+import reference as ref
+import tiny
+import torch
+from cases import recite
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
+
+from counterpoint import LLM, InputError, Request
+from counterpoint.runners.transformers import attention, selection
+from counterpoint.runners.transformers.fused import FUSED_FAMILIES
+
+PROMPT, BARE = "A long river runs north past the old mill, and then on to the sea.", "And then on to"
+TOKENIZER = tiny.byte_tokenizer()
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [5.0] * 4, "factor": 4.0}
+
+
+def check_model(model, llm, prompts=(PROMPT, BARE), view=ref.view):
+    main, bare = (view(model, TOKENIZER.encode(text)) for text in prompts)
+    ask = {"prompt": prompts[0], "contrast_prompt": prompts[1], "ignore_eos": True, "logprobs": 5}
+    greedy, beams = llm.generate([Request(max_tokens=14, **ask), Request(max_tokens=4, beams=2, **ask)])
+    ref.assert_follows(greedy, ref.adacad(main, bare))
+    assert beams.token_ids == ref.beam_search(ref.adacad(main, bare), 2, 4)
+    assert llm.stats.kv_bytes == 0
+    return ref.adacad(main, bare)
+
+
+def test_every_packed_family_is_tested():
+    assert set(tiny.PACKED) == selection.PACKED_FAMILIES
+
+
+@pytest.mark.parametrize("chunk", [5, 19, 1024])
+@pytest.mark.parametrize("family", [*tiny.PACKED, *tiny.STOCK])
+def test_family(family, chunk):
+    model = tiny.random_model(family)
+    llm = LLM(model, TOKENIZER, max_step_tokens=chunk)
+    assert llm.runner.name == ("packed" if family in tiny.PACKED else "stock"), llm.runner.reason
+    assert ("no cache" in llm.runner.reason) == (family == "openai-gpt")
+    rule = check_model(model, llm)
+    choices = [" x", " a rather longer choice, with many tokens"]
+    expected = [ref.score(rule, TOKENIZER.encode(text, add_special_tokens=False)) for text in choices]
+    assert llm.score(Request(prompt=PROMPT, contrast_prompt=BARE), choices) == pytest.approx(
+        expected, abs=5e-3
+    )
+
+
+@pytest.mark.parametrize("family", [*tiny.PACKED, *tiny.STOCK])
+def test_family_from_a_folder_with_hidden_states(family, tmp_path):
+    model = tiny.random_model(family)
+    llm = LLM(tiny.save(tmp_path, model), TOKENIZER, device="cpu", max_step_tokens=30)
+    prompt = TOKENIZER.encode(PROMPT)
+    dola, search = llm.generate(
+        [Request(method='dola:layers="0,1"', logprobs=3), Request(method="contrastive-search")],
+        prompt=PROMPT,
+        max_tokens=5,
+        ignore_eos=True,
+    )
+    ref.assert_follows(dola, ref.dola(model, prompt, [0, 1]))
+    ref.assert_follows(search, ref.contrastive_search(model, prompt))
+    assert ("fused" in llm.runner.reason) == (family in FUSED_FAMILIES)
+    check_model(model, llm)
+
+
+@pytest.mark.parametrize("runner", ["packed", "stock"])
+@pytest.mark.parametrize("chunk", [9, 1024])
+def test_long_rope_with_one_branch_on_each_side_of_its_switch(runner, chunk, tmp_path):
+    # The bare branch crosses the switch while it is being written.
+    rope = LONG_ROPE | {"rope_theta": 100.0, "original_max_position_embeddings": 20}
+    model = tiny.random_model("phi3", rope_parameters=rope, original_max_position_embeddings=20)
+    check_model(model, LLM(model, TOKENIZER, runner=runner, max_step_tokens=chunk))
+    llama = tiny.random_model(rope_parameters=rope)
+    check_model(llama, LLM(tiny.save(tmp_path, llama), runner=runner, max_step_tokens=chunk, device="cpu"))
+
+
+def multimodal_model():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model(
+        "gemma3",
+        text_config=tiny.IDS | tiny.PACKED["gemma3_text"],
+        vision_config=vision | {"image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+    )
+    return tiny.randomise(AutoModelForImageTextToText.from_config(config))
+
+
+def test_the_text_side_of_a_multimodal_checkpoint(tmp_path):
+    model = multimodal_model()
+    llm = LLM(tiny.save(tmp_path / "model", model), TOKENIZER, device="cpu")
+    assert llm.runner.name == "packed", llm.runner.reason
+    check_model(model, llm)
+
+    base = tiny.perturbed(model, rank=4, only="mlp.down_proj")
+    method = f"lgcd:base={tiny.save(tmp_path / 'base', base)},rank=4"
+    views = (ref.view(own, TOKENIZER.encode(PROMPT)) for own in (model, base))
+    ref.assert_follows(llm.generate(prompt=PROMPT, method=method, max_tokens=5, logprobs=5), ref.lgcd(*views))
+
+
+def test_an_encoder_decoder_model():
+    sizes = {
+        "d_model": 32,
+        "d_ff": 48,
+        "d_kv": 8,
+        "num_layers": 2,
+        "num_heads": 4,
+        "decoder_start_token_id": 0,
+    }
+    model = tiny.randomise(AutoModelForSeq2SeqLM.from_config(AutoConfig.for_model("t5", **tiny.IDS, **sizes)))
+
+    llm = LLM(model, TOKENIZER)
+    assert str(llm.runner) == "stock (the model has an encoder; the model runs with its own cache)"
+    rule = check_model(model, llm, view=ref.encoder_view)
+    expected = ref.score(rule, TOKENIZER.encode("yes", add_special_tokens=False))
+    assert llm.score(Request(prompt=PROMPT, contrast_prompt=BARE), ["yes"]) == pytest.approx(
+        [expected], abs=1e-3
+    )
+    asked = {"prompt": "Say <yes>", "context_between": [("<", ">")], "method": recite(TOKENIZER, "yes")}
+    whole, bare = (llm.score(Request(prompt=own), ["yes"])[0] for own in ("Say <yes>", "Say <>"))
+    assert llm.generate(**asked, cite=True).citations[0].dependence == pytest.approx(whole - bare, abs=1e-3)
+    for method in ("dola", "contrastive-search", "lgcd:adapter=anywhere"):
+        with pytest.raises(InputError, match="has an encoder"):
+            llm.generate(prompt=PROMPT, method=method)
+
+
+def test_a_model_whose_packed_logits_differ_goes_to_the_stock_runner(monkeypatch):
+    right = attention._attend
+    monkeypatch.setattr(attention, "_attend", lambda *arguments: right(*arguments) * 1.05)
+    model = tiny.random_model()
+    llm = LLM(model, TOKENIZER)
+    assert llm.runner.name == "stock"
+    assert "on the packed runner its logits were off by" in llm.runner.reason
+    check_model(model, llm)
+
+
+def test_the_packed_runner_is_given_or_refused_but_never_swapped():
+    with pytest.raises(InputError, match="packed runner cannot take this model: the model has conv layers"):
+        LLM(tiny.random_model("lfm2"), TOKENIZER, runner="packed")
+
+
+def test_a_decoder_whose_positions_do_not_start_at_zero():
+    model = tiny.random_model("roberta", **tiny.SIZES, intermediate_size=48, is_decoder=True, pad_token_id=3)
+    check_model(model, LLM(model, TOKENIZER))
+
+
+@pytest.mark.parametrize(("family", "limit"), [("doge", "keep_window_size"), ("moshi", "sliding_window")])
+def test_a_model_that_drops_keys_by_its_own_rule_equals_generate(family, limit):
+    model = tiny.random_model(family, **tiny.LLAMA, **{limit: 12}, ffn_dim=48)
+    prompt = torch.tensor([TOKENIZER.encode(PROMPT)])
+    expected = model.generate(prompt, max_new_tokens=12, do_sample=False)[0, prompt.shape[1] :]
+    whole, start = (model(input_ids=prompt[:, :size]).logits[:, :3] for size in (6, 3))
+    if not torch.allclose(whole, start, atol=1e-3):  # Moshi sees later tokens in transformers 5.17
+        with pytest.raises(InputError, match="left to right"):
+            LLM(model, TOKENIZER)
+        return
+    found = LLM(model, TOKENIZER, max_step_tokens=19).generate(prompt=PROMPT, max_tokens=12)
+    assert found.token_ids == expected.tolist()
+
+
+def test_a_recurrent_model_in_half_precision_is_never_fed_in_chunks(monkeypatch):
+    monkeypatch.setattr(selection, "_relative_error", lambda *_: 0.05)
+    assert "a token at a time" in LLM(tiny.random_model("mamba").bfloat16(), TOKENIZER).runner.reason
+
+
+def test_a_model_that_reads_both_ways_is_refused():
+    with pytest.raises(InputError, match="cannot write text from left to right"):
+        LLM(tiny.random_model("bert", **tiny.SIZES, intermediate_size=48), TOKENIZER)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("runner", ["packed", "stock"])
+def test_half_precision_stays_finite_and_close(kit, llm, dtype, runner):
+    half = LLM(kit.folder, dtype=dtype, device="cpu", runner=runner)
+    assert "no cache" not in half.runner.reason
+    for spec in ("adacad", "cd:amateur={amateur}", "lgcd:adapter={adapter}"):
+        request = Request(prompt=PROMPT, contrast_prompt=BARE, method=kit.spec(spec))
+        completion = half.generate(request, max_tokens=8, trace=True, logprobs=0)
+        assert all(math.isfinite(step.divergence) for step in completion.trace)
+        assert all(math.isfinite(entry.contrasted) for entry in completion.logprobs)
+        assert half.score(request, [" the sea"]) == pytest.approx(llm.score(request, [" the sea"]), rel=0.05)
+
+
+def test_a_loaded_model_is_left_as_it_was(kit):
+    model = copy.deepcopy(kit.model)
+    before = ref.run(model, [5, 6, 7]).logits
+    llm = LLM(model, TOKENIZER)
+    with llm.stream(prompt=PROMPT, method=kit.spec("lgcd:base={base}")) as stream:
+        next(stream)
+        assert torch.equal(ref.run(model, [5, 6, 7]).logits, before)
+    assert model.state_dict().keys() == kit.model.state_dict().keys()
+
+
+@pytest.mark.parametrize("device_map", ["auto", "cpu", "offloaded"])
+def test_a_device_map(kit, llm, device_map):
+    if device_map == "offloaded":
+        device_map = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+        device_map |= {f"model.layers.{index}": "disk" if index % 2 else "cpu" for index in range(4)}
+    spread = LLM(kit.folder, device_map=device_map, dtype="float32")
+    for spec in ("adacad", "lgcd:adapter={adapter}"):
+        request = Request(prompt=PROMPT, contrast_prompt=BARE, method=kit.spec(spec), max_tokens=8)
+        assert spread.generate(request).token_ids == llm.generate(request).token_ids
