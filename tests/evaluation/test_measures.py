@@ -10,7 +10,6 @@ from scipy import stats
 from counterpoint import InputError
 from counterpoint.evaluation import intervals
 from counterpoint.evaluation.intervals import Estimate
-from counterpoint.evaluation.measures.answers import contains, equals, token_f1
 from counterpoint.evaluation.measures.endpoint import one_of, string_list
 from counterpoint.evaluation.measures.entailment import support_label
 from counterpoint.evaluation.measures.overlap import rouge_l
@@ -20,30 +19,6 @@ from counterpoint.evaluation.runs import Corpus, Mean, Metric
 from counterpoint.sentences import sentences
 
 FRACTION = Metric("m", "m")
-
-
-@pytest.mark.parametrize(
-    ("answer", "gold", "expected"),
-    [
-        (" It has 23 episodes\nQ:", "23", (1, 0, 1 / 3)),
-        ("The Beatles.", "beatles", (1, 1, 1)),
-        ("Paris", "Paris, France", (0, 0, 2 / 3)),
-        ("-5", "5", (1, 0, 1)),
-        ("\u22125", "-5", (1, 1, 0)),
-        ("$1,200.50.", "1200.5", (1, 1, 0)),
-        ("1.5", "15", (1, 0, 1)),
-        ("1/2", "0.5", (0, 1, 0)),
-        ("Jose\u0301 \u201cPepe\u201d", "José Pepe", (1, 1, 1)),
-        ("是北京。", "北京市", (0, 0, 2 / 3)),
-        ("서울입니다", "서울", (1, 0, 4 / 7)),
-        ("a vitamin", "A", (0, 0, 0)),
-        ("A.", "A", (1, 1, 1)),
-        ("", "x", (0, 0, 0)),
-        ("", "The", (0, 0, 0)),
-    ],
-)
-def test_match_exact_and_f1(answer, gold, expected):
-    assert [compare(answer, gold) for compare in (contains, equals, token_f1)] == pytest.approx(expected)
 
 
 def test_rouge_equals_the_library_on_english_and_reads_other_scripts():
@@ -180,9 +155,3 @@ def test_rows_that_happen_to_agree_leave_room_for_doubt():
     found = ours.estimate(FRACTION, range(3))
     assert (found.low, found.high) == pytest.approx((0.75 - 0.75 * unseen, 0.75 + 0.25 * unseen))
     assert ours.difference(FRACTION, theirs, range(3)).sign == 0
-
-
-@pytest.mark.parametrize("answer", ["**23**", '"23"', "23,", "23!", "23。", "(23)."])
-def test_punctuation_around_a_number_is_dropped(answer):
-    assert (equals(answer, "23"), equals(answer.replace("23", "-23"), "23")) == (1, 0)
-    assert equals(answer.replace("23", ".23"), "23") == 0

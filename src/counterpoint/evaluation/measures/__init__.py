@@ -13,6 +13,7 @@ Measure = Callable[[Sequence[Cell], Tools], None]
 
 MEASURES: dict[str, Measure] = {
     "match": answers.match,
+    **dict.fromkeys(("substring", "squad_exact", "squad_f1"), answers.papers_match),
     "accuracy": scored.accuracy,
     "bits": scored.bits_per_byte,
     "rouge": overlap.rouge,

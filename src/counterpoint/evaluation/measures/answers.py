@@ -1,84 +1,117 @@
-"""Short answers against gold ones."""
+"""Scores short answers against gold ones: `match`, `exact` and `f1`."""
 
-import re
 import unicodedata
-from collections import Counter
-from collections.abc import Callable, Sequence
-from fractions import Fraction
+from collections.abc import Callable, Iterator, Sequence
 
-import regex
+from babel.numbers import get_decimal_symbol
 
 from counterpoint.datasets.rows import Row
-from counterpoint.evaluation.measures.tools import Tools, units
+from counterpoint.evaluation.measures import squad
+from counterpoint.evaluation.measures.tools import Tools
+from counterpoint.evaluation.measures.words import find_locale, words
 from counterpoint.evaluation.runs import Cell, Metric, Prediction
 
 MATCH = Metric("match", "match")
 EXACT = Metric("exact", "exact")
 F1 = Metric("f1", "F1")
+SUBSTRING = Metric("substring", "substring match")
+SQUAD_EXACT = Metric("squad_exact", "SQuAD exact")
+SQUAD_F1 = Metric("squad_f1", "SQuAD F1")
 KEPT_ORIGINAL = Metric("kept_original", "kept the original answer", better=0, diagnostic=True)
 
-_NUMBER = re.compile(r"[-+]?(?:\d{1,3}(?:,\d{3}){1,20}|\d{0,60})(?:\.\d{1,60})?(?:/\d{1,60})?")
-# A dash or a point before the digits is part of the number.
-_AROUND_NUMBER = regex.compile(r"^[\s`\p{P}--[\p{Pd}.,]]+|(?<![\s`\p{P}])[\s`\p{P}]+$", regex.V1)
-_ASCII_SYMBOLS = set("$+<=>^`|~")
+RowScore = Callable[[Row, Prediction], float | None]
 
 
-def normalise(text: str) -> str:
-    lowered = unicodedata.normalize("NFC", text).lower()
-    bare = "".join(
-        own for own in lowered if unicodedata.category(own)[0] != "P" and own not in _ASCII_SYMBOLS
-    )
-    return " ".join(word for word in bare.split() if word not in ("a", "an", "the"))
+def normalise(text: str, language: str | None = None) -> str:
+    """The text's words, joined by spaces. Two spellings of one answer give the same string."""
+    return " ".join(words(text, language, joined=True))
 
 
-def as_number(text: str) -> Fraction | None:
-    written = _AROUND_NUMBER.sub("", text.replace("\u2212", "-").replace("\u2013", "-").replace("$", ""))
-    try:
-        return Fraction(written.replace(",", "")) if _NUMBER.fullmatch(written) else None
-    except (ValueError, ZeroDivisionError):
-        return None
+def contains(answer: str, gold: str, language: str | None = None) -> bool:
+    """Whether the gold's words occur in the answer, whole and in a row. `language` is as in `words`."""
+    readings = _readings(answer, gold, language)
+    return any(f" {' '.join(wanted)} " in f" {' '.join(given)} " for given, wanted in readings)
 
 
-def contains(answer: str, gold: str) -> float:
-    # A gold answer such as `A` or `!!!` normalises to nothing, which would occur in every answer.
-    return normalise(gold) in normalise(answer) if normalise(gold) else equals(answer, gold)
+def equals(answer: str, gold: str, language: str | None = None) -> bool:
+    """Whether the answer has the gold's words and no others."""
+    return any(given == wanted for given, wanted in _readings(answer, gold, language))
 
 
-def equals(answer: str, gold: str) -> float:
-    if (number := as_number(gold)) is not None:
-        return as_number(answer) == number
-    if not normalise(gold):
-        return gold.lower() in (answer.lower().strip(), answer.lower().strip().removesuffix("."))
-    return normalise(answer) == normalise(gold)
+def token_f1(answer: str, gold: str, language: str | None = None) -> float:
+    """The F1 of the words that the answer and the gold share."""
+    return max(squad.overlap_f1(given, wanted) for given, wanted in _readings(answer, gold, language))
 
 
-def token_f1(answer: str, gold: str) -> float:
-    if not normalise(gold):
-        return equals(answer, gold)
-    ours, theirs = Counter(units(normalise(answer))), Counter(units(normalise(gold)))
-    return 2 * (ours & theirs).total() / (ours.total() + theirs.total())
+def _readings(answer: str, gold: str, language: str | None) -> Iterator[tuple[list[str], list[str]]]:
+    """The words of both, with hyphenated words split, and then with them joined."""
+    for joined in (False, True):
+        given, wanted = words(answer, language, joined=joined), words(gold, language, joined=joined)
+        if not wanted:
+            # A gold such as `!!!` or `The` has no words, and is compared as it stands.
+            yield [answer.casefold().strip().removesuffix(".")], [gold.casefold().strip().removesuffix(".")]
+        elif _is_price_of(given, wanted) or _is_price_of(wanted, given):
+            yield given[:1], wanted[:1]
+        else:
+            yield given, wanted
 
 
-def _best(compare: Callable[[str, str], float]) -> Callable[[Row, Prediction], float | None]:
+def _is_price_of(price: list[str], number: list[str]) -> bool:
+    """Whether `price` is `number` and a currency sign, which a bare number leaves unsaid."""
+    return len(price) == 2 and price[:1] == number and unicodedata.category(price[1][0]) == "Sc"
+
+
+def _golds(row: Row) -> Sequence[str]:
+    return row.answers or ([row.reference] if row.reference else [])
+
+
+def _as_written_locally(gold: str, row: Row) -> str:
+    """A gold that the file holds as a number has a decimal point, whatever the row's language."""
+    locale = find_locale(row.language)
+    values = [item for cell in row.cells.values() for item in (cell if isinstance(cell, list) else [cell])]
+    if locale and any(isinstance(value, float) and f"{value:.15g}" == gold for value in values):
+        return gold.replace(".", get_decimal_symbol(locale))
+    return gold
+
+
+def _best(compare: Callable[[str, str, Row], float]) -> RowScore:
+    """Scores a row by its best gold, or, if it has no answer, by whether the model declined."""
+
     def score(row: Row, prediction: Prediction) -> float | None:
-        golds = row.answers or ([row.reference] if row.reference else [])
-        return max((compare(prediction["text"], gold) for gold in golds), default=None)
+        return max((compare(prediction["text"], gold, row) for gold in _golds(row)), default=None)
 
     return score
 
 
-SCORES = {"match": _best(contains), "exact": _best(equals), "f1": _best(token_f1)}
+def _by_words(compare: Callable[[str, str, str | None], float]) -> RowScore:
+    return _best(lambda answer, gold, row: compare(answer, _as_written_locally(gold, row), row.language))
+
+
+def _as_in_papers(compare: Callable[[str, str], float]) -> RowScore:
+    return _best(lambda answer, gold, row: compare(answer, gold))
+
+
+SCORES = {"match": _by_words(contains), "exact": _by_words(equals), "f1": _by_words(token_f1)}
 
 
 def _kept_original(row: Row, prediction: Prediction) -> float | None:
-    current = set(map(normalise, row.answers))
-    if not row.original_answers or current & set(map(normalise, row.original_answers)):
+    originals = row.original_answers
+    if not originals or any(equals(old, new, row.language) for old in originals for new in row.answers):
         return None
-    return max(contains(prediction["text"], original) for original in row.original_answers)
+    return any(contains(prediction["text"], original, row.language) for original in originals)
 
 
 def match(cells: Sequence[Cell], tools: Tools) -> None:
+    """Adds `match`, `exact` and `f1`, and the figures on swapped contexts and declining where they apply."""
     for cell in cells:
         for metric in (MATCH, EXACT, F1):
             cell.add_each(metric, SCORES[metric.name])
         cell.add_each(KEPT_ORIGINAL, _kept_original)
+
+
+def papers_match(cells: Sequence[Cell], tools: Tools) -> None:
+    """Adds the papers' three figures: `substring`, `squad_exact` and `squad_f1`."""
+    for cell in cells:
+        cell.add_each(SUBSTRING, _as_in_papers(squad.substring))
+        cell.add_each(SQUAD_EXACT, _as_in_papers(squad.squad_exact))
+        cell.add_each(SQUAD_F1, _as_in_papers(squad.squad_f1))
