@@ -7,7 +7,7 @@ import tiny
 import torch
 
 from counterpoint import LLM, InputError, Query, Request, TokenQuery
-from counterpoint.output.detokenizer import StopFinder
+from counterpoint.output.stops import StopFinder
 from counterpoint.prompts.inline import STOCK_DELIMITERS
 
 TAGS = [("<context>", "</context>")]

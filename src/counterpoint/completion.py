@@ -121,6 +121,8 @@ class Completion:
     error: str | None = None
     """Why this request of a batch failed."""
     citations: list[Citation] | None = None
+    notes: tuple[str, ...] = ()
+    """What the reader should know of this answer, such as the documents that `truncate` left unread."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import typing
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
-from typing import Any, Literal, Unpack, overload
+from functools import partial
+from typing import Any, Literal, TypeVar, Unpack, overload
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -18,6 +21,7 @@ from counterpoint.backends.builtin import OwnBackend
 from counterpoint.backends.builtin_store import OwnLibrary
 from counterpoint.backends.vllm.launch import refuse_own_arguments, start_vllm
 from counterpoint.completion import Completion, Score, Usage
+from counterpoint.engine.background import BackgroundStepper
 from counterpoint.engine.base import Task
 from counterpoint.engine.jobs.score import Scoring
 from counterpoint.errors import CounterpointWarning, InputError, describe, warn_of_idle_gate
@@ -25,6 +29,7 @@ from counterpoint.methods import Method, parse_method
 from counterpoint.models.info import ModelInfo
 from counterpoint.models.loading import LoadSettings
 from counterpoint.options import Options, read_options
+from counterpoint.output.async_stream import AsyncStream
 from counterpoint.output.handle import Writing
 from counterpoint.output.stream import Stream
 from counterpoint.prompts.templates import Template
@@ -32,6 +37,8 @@ from counterpoint.request import Message, Query, Request, TokenQuery
 from counterpoint.runners.budget import read_size
 from counterpoint.runners.transformers.linear import Quantization
 from counterpoint.runners.transformers.selection import RunnerName
+
+T = TypeVar("T")
 
 MAX_STEP_TOKENS = 1024
 
@@ -50,6 +57,7 @@ class Arguments(Options, total=False):
     context_in_tools: bool | None
     chat: bool | None
     method: str | Method | None
+    cache_salt: str | None
 
 
 class LLM:
@@ -98,7 +106,6 @@ class LLM:
         outputs = read_size("output_memory", output_memory, least=0)
         budget = None if kv_memory is None else read_size("kv_memory", kv_memory)
         settings = LoadSettings(revision, dtype, device, device_map, trust_remote_code)
-        self._backend: Backend
         if backend == "vllm":
             own_only = {
                 "tokenizer": tokenizer,
@@ -111,7 +118,9 @@ class LLM:
                 "output_memory": outputs,
             }
             refuse_own_arguments([name for name, given in own_only.items() if given])
-            self._backend = start_vllm(model, settings, max_model_len, budget, max_batch, engine_args or {})
+            self._backend: Backend = start_vllm(
+                model, settings, max_model_len, budget, max_batch, engine_args or {}
+            )
         elif backend != "counterpoint":
             raise InputError(f"Unknown backend {backend!r}. Use counterpoint or vllm.")
         elif engine_args:
@@ -135,10 +144,60 @@ class LLM:
                 prefix_memory=prefixes,
                 output_memory=outputs,
             )
+        self._attach(self._backend)
+
+    def _attach(self, backend: Backend) -> None:
+        self._backend = backend
         self._library = self._backend.library
         self._main: ModelInfo = self._library.main
         self._planner = self._backend.planner
         self._engine = self._backend.engine
+        self._stepper = BackgroundStepper(self._engine)
+        # Threads of its own, so that the event loop's other work does not queue behind long prompts.
+        self._planning_threads = ThreadPoolExecutor(thread_name_prefix="planner")
+
+    @classmethod
+    def from_backend(cls, backend: Backend) -> LLM:
+        """An `LLM` over a backend that is already running, such as the one inside `vllm serve`."""
+        llm = cls.__new__(cls)
+        llm._attach(backend)
+        return llm
+
+    @property
+    def info(self) -> ModelInfo:
+        """The model's sizes, window and end tokens."""
+        return self._main
+
+    @property
+    def max_batch(self) -> int:
+        """How many requests run at once."""
+        return self._engine.max_batch
+
+    @property
+    def healthy(self) -> bool:
+        """False once the engine has stopped for good under an async call."""
+        return self._stepper.failure is None
+
+    def run_engine_during(self, function: Callable[[], T]) -> T:
+        """Calls `function` on another thread, and does the work of its async calls on this one."""
+        return self._stepper.run_during(function)
+
+    async def astream_samples(
+        self,
+        request: str | Request | None = None,
+        /,
+        *,
+        n: int = 1,
+        fill_up_to: int | None = None,
+        **arguments: Unpack[Arguments],
+    ) -> list[AsyncStream]:
+        """Starts `n` answers to one request, and returns a stream for each."""
+        _check_arguments(arguments)
+        plan = partial(
+            self._planner.samples, _as_request(request, arguments), n, streamed=True, fill_up_to=fill_up_to
+        )
+        jobs = await asyncio.get_running_loop().run_in_executor(self._planning_threads, plan)
+        return [self._stepper.submit(job) for job in jobs]
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:

@@ -7,6 +7,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from counterpoint.errors import InputError, invalid_value
 
+# What a request with no `max_tokens` may write: a text that has no end of its own, and a chat answer.
+DEFAULT_MAX_TOKENS = 256
+CHAT_MAX_TOKENS = 65_536
 MAX_BEAMS = 256
 MAX_TOP_LOGPROBS = 1000
 # The logit bias that takes a token out of the running.
@@ -51,7 +54,7 @@ class Options(TypedDict, total=False):
 class DecodingOptions(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
-    max_tokens: int = Field(default=256, ge=1)
+    max_tokens: int | None = Field(default=None, ge=1)
     min_tokens: int = Field(default=0, ge=0)
     temperature: float = Field(default=0.0, ge=0)
     top_k: int = Field(default=0, ge=0)
@@ -102,7 +105,7 @@ def read_options(given: Mapping[str, Any]) -> DecodingOptions:
 
 
 def check_combination(options: DecodingOptions) -> None:
-    if options.min_tokens > options.max_tokens:
+    if options.max_tokens is not None and options.min_tokens > options.max_tokens:
         raise InputError(
             f"min_tokens ({options.min_tokens}) is above max_tokens ({options.max_tokens}). Raise max_tokens."
         )

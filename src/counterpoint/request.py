@@ -18,6 +18,13 @@ if TYPE_CHECKING:
 
 __all__ = ["Message", "Query", "Request", "TokenPrompt", "TokenQuery", "is_list_of"]
 
+PRIVATE = ""
+"""The `cache_salt` of a request that shares nothing with any other, and leaves nothing in the cache."""
+
+
+class PrivateSalt(str):
+    """The random salt that one private request's branches and samples have in common."""
+
 
 @dataclass(frozen=True)
 class Request:
@@ -42,6 +49,8 @@ class Request:
     chat: bool | None = None
     """Whether a question goes through the chat template. By default it does if the model has one."""
     method: str | Method | None = None
+    cache_salt: str | None = None
+    """Requests share cached prefixes only if their salts are equal. An empty salt shares with none."""
 
     max_tokens: int | None = None
     min_tokens: int | None = None
@@ -123,7 +132,7 @@ class Request:
 
     def check(self) -> None:
         """Refuses fields of the wrong type, and fields that do not belong together."""
-        for name in ("question", "topic", "prompt", "contrast_prompt"):
+        for name in ("question", "topic", "prompt", "contrast_prompt", "cache_salt"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise InputError(f"{name} must be a string, not {type(value).__name__}.")
         if not isinstance(self.context, str | None) and not is_list_of(self.context, str):

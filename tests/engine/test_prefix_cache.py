@@ -123,3 +123,38 @@ def test_a_little_of_a_long_prefix_does_not_hold_all_its_memory(kit, untuned, ru
     next(streams[0])
     assert (llm.stats.running, llm.stats.tokens_reused) == (2, 2 * 21)
     assert [list(stream)[-1].completion for stream in streams] == untuned.generate(requests)
+
+
+@pytest.mark.parametrize("runner", ["packed", "paged"])
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize(
+    ("first", "second", "shares"),
+    [
+        ("a", "a", True),
+        (None, None, True),
+        ("a", "b", False),
+        (None, "a", False),
+        ("a", None, False),
+        ("", "", False),
+    ],
+)
+def test_only_equal_salts_share(kit, first, second, shares, together, runner):
+    llm = fresh(kit, runner=runner, output_memory="1MB")
+    requests = [Request(prompt=DOCUMENT, cache_salt=salt, **SHORT) for salt in (first, second)]
+    one, other = llm.generate(requests) if together else map(llm.generate, requests)
+    assert one == other
+    assert (llm.stats.tokens_fed < 2 * 410) == shares
+
+
+def test_scoring_keeps_to_its_salt(kit):
+    llm = fresh(kit)
+    for salt in "ab":
+        llm.score(Request(prompt=DOCUMENT, cache_salt=salt), [" yes"])
+    assert llm.stats.tokens_reused == 0
+
+
+def test_a_private_request_shares_among_its_branches_and_leaves_nothing(kit):
+    llm = fresh(kit)
+    llm.generate(prompt=DOCUMENT + "a", contrast_prompt=DOCUMENT + "b", cache_salt="", **SHORT)
+    assert llm.stats.tokens_reused >= 410
+    assert llm.stats.prefix_bytes == 0

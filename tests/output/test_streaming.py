@@ -106,3 +106,32 @@ def test_thinking_is_off_by_default_only_for_context_methods():
     assert switched_off() == [True, True]
     assert switched_off(chat_template_kwargs={"enable_thinking": True}) == [False, False]
     assert switched_off(method="plain") == [False]
+
+
+@pytest.mark.parametrize("make", MAKERS)
+@pytest.mark.parametrize(
+    ("stop", "text", "reason"),
+    [
+        ("<|end|>", "ab", "stop"),
+        ("b<|end|>", "a", "stop"),
+        ("<|end|>!", "ab", "stop"),
+        ("<|end|>!<|turn|>", "ab", "stop"),
+        (["<|turn|>", "d"], "ab!", "stop"),
+        # The start of a stop string, or a part of a token's spelling, stays unseen and stops nothing.
+        ("<|end|>?", "ab!cd", "length"),
+        (["end", "|"], "ab!cd", "length"),
+    ],
+)
+def test_a_stop_string_can_name_special_tokens(make, stop, text, reason):
+    llm = make_llm(make)
+    ids = llm.tokenizer.convert_tokens_to_ids(["a", "b", "<|end|>", "!", "<|turn|>", "c", "d"])
+    pieces = list(llm.stream(prompt="a", method=Recite(tuple(ids)), stop=stop, max_tokens=len(ids)))
+    assert ("".join(pieces), pieces[-1].completion.finish_reason) == (text, reason)
+
+
+def test_a_special_token_stops_where_it_is_spelled_out_but_not_in_reasoning():
+    llm = make_llm(template=THINKING)
+    spelled = [*llm.tokenizer.encode("a<|e"), *llm.tokenizer.encode("nd|>b")]
+    assert llm.generate(prompt="a", method=Recite(tuple(spelled)), stop="<|end|>").text == "a"
+    done = streamed(llm, "<think>a<|end|>b</think>c<|end|>d", question="?", stop="<|end|>")[-1].completion
+    assert (done.reasoning, done.text) == ("ab", "c")

@@ -21,7 +21,7 @@ RUN = "run questions.csv --model ./model --device cpu"
 RUNS = {
     "sampled": f"{RUN} --method cad --temperature 1 --seed 3 --max-tokens 12 --output sampled.jsonl",
     "amateur": f"{RUN} --method cd:amateur=./base --max-tokens 12 --output amateur.jsonl",
-    "chat": f"{RUN} --ignore-eos --output chat.jsonl",
+    "chat": f"{RUN} --min-tokens 256 --output chat.jsonl",
 }
 EVAL = (
     "eval questions.csv --model ./model --device cpu --output evaluation "

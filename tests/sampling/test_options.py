@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 
 import pytest
 import tiny
-from cases import CONTEXT, QUESTION
+from cases import CONTEXT, QUESTION, Recite, recite
 
 from counterpoint import LLM, InputError, Request, Usage
 from counterpoint.llm import Arguments
@@ -153,3 +153,21 @@ def test_presence_and_frequency_penalties_count_only_what_was_written():
     assert write(logit_bias={21: 1.5}) == [21] * 6
     # A ban comes before the mask, which would otherwise hold nothing else.
     assert write(logit_bias={20: -100}, contrast_prompt="", method="cad:plausibility=1") == [21] * 6
+
+
+def test_a_chat_answer_runs_to_its_end_and_other_text_to_256_tokens():
+    tokenizer = tiny.byte_tokenizer(tiny.CHAT_TEMPLATE)
+    llm, long_answer = LLM(tiny.random_model("gpt2"), tokenizer), recite(tokenizer, "ab" * 150)
+    for chat in ({"question": "?"}, {"messages": [{"role": "user", "content": "?"}]}):
+        done = llm.generate(**chat, method=long_answer)
+        assert (done.text, done.finish_reason) == ("ab" * 150, "stop")
+    for endless in ({"prompt": "?"}, {"question": "?", "chat": False}, {"question": "?", "ignore_eos": True}):
+        assert llm.generate(**endless, method=long_answer).usage.completion_tokens == 256
+
+
+@pytest.mark.parametrize("limit", [{"max_model_len": 96}, {"kv_memory": 128 * 512}])
+def test_a_chat_answer_with_no_end_stops_at_the_window_or_the_budget(limit):
+    llm = LLM(tiny.random_model("gpt2"), tiny.byte_tokenizer(tiny.CHAT_TEMPLATE), **limit)
+    done = llm.generate("?", method=Recite((X,)))
+    assert done.finish_reason == "length"
+    assert 64 < done.usage.total_tokens <= 129

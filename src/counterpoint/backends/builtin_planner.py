@@ -101,5 +101,7 @@ def _lanes(cast: OwnCast, prompts: Prompts) -> list[Lane]:
         model = weights.model
         tokens, source = (model.decoder_start, prompt) if model.has_encoder else (list(prompt), [])
         lender = lanes[0] if branch.borrows_cache else None
-        lanes.append(Lane(model.runner, tokens, weights.variant, branch.exits, source, lender=lender))
+        lanes.append(
+            Lane(model.runner, tokens, weights.variant, branch.exits, source, cast.cache_salt, lender=lender)
+        )
     return lanes

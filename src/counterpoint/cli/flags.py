@@ -193,7 +193,10 @@ class Decoding(Group):
         bool | None, prompt_flag("Cut the end of a context that does not fit.", "--truncate")
     ] = None
     max_tokens: Annotated[
-        int | None, decoding_flag("The most tokens to write. Default 256, or the task's.")
+        int | None,
+        decoding_flag(
+            "The most tokens to write. By default a chat answer runs to its end, and other text to 256."
+        ),
     ] = None
     min_tokens: Annotated[int | None, decoding_flag("Do not stop before this many tokens.")] = None
     temperature: Annotated[float | None, decoding_flag("Above 0 samples. Default 0, greedy.")] = None
@@ -241,12 +244,12 @@ class Files(Group):
     columns: Annotated[
         list[str] | None, file_flag("FIELD=COLUMN, such as question=Frage. Repeatable.", "--column")
     ] = None
-    encoding: Annotated[str | None, file_flag("The encoding of text files. Default utf-8.")] = None
+    encoding: Annotated[str | None, file_flag("The encoding of the file of rows. Default utf-8.")] = None
     sheet: Annotated[str | None, file_flag("The sheet of a workbook.")] = None
     subset: Annotated[str | None, file_flag("The subset of a Hugging Face data set.")] = None
     split: Annotated[str | None, file_flag("The split of a Hugging Face data set.")] = None
     list_separator: Annotated[
-        str | None, file_flag("What parts answers or choices in one cell. Default |.")
+        str | None, file_flag("What parts answers or choices in one cell. Default | in CSV and xlsx.")
     ] = None
     context_between: ContextBetween = None
 

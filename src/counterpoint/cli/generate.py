@@ -14,7 +14,7 @@ from counterpoint.cli.flags import prompt_flag, with_groups
 from counterpoint.cli.reading import read_text
 from counterpoint.cli.trace import shaded, show_trace
 from counterpoint.errors import InputError, warn
-from counterpoint.options import read_options
+from counterpoint.options import DEFAULT_MAX_TOKENS, read_options
 from counterpoint.request import Request
 
 
@@ -104,6 +104,10 @@ def generate(
     if completion.gate_rate is not None:
         facts.append(f"gate open on {completion.gate_rate:.0%}")
     if completion.finish_reason == "length":
-        at_window = usage.completion_tokens < options.max_tokens
-        facts.append("cut off by the model's window" if at_window else "cut off by --max-tokens")
+        at_limit = usage.completion_tokens == (options.max_tokens or DEFAULT_MAX_TOKENS)
+        facts.append(
+            "cut off by --max-tokens" if at_limit else "cut off by the model's window or --kv-memory"
+        )
+    for note in completion.notes:
+        warn(note)
     print(f"Method {completion.method}: {', '.join(facts)}", file=sys.stderr)

@@ -16,6 +16,8 @@ class Lane:
     exits: tuple[int, ...] = ()
     source: Sequence[int] = ()
     """The encoder's input, for a model that has one."""
+    cache_salt: str | None = None
+    """It shares caches and outputs only with lanes that have the same."""
     origin: Lane | None = None
     """A lane whose tokens begin this one's. A lost cache is rebuilt as a fork of that lane's."""
     lender: Lane | None = None
@@ -55,7 +57,7 @@ class Lane:
         if self.lender or not (self._logits or self._hidden):
             return None
         text = tuple(self.source), tuple(self.tokens)
-        return self.runner, self.variant, text, self._logits, self._hidden, self.exits
+        return self.runner, self.variant, self.cache_salt, text, self._logits, self._hidden, self.exits
 
     def extended(self, tokens: Sequence[int], *, origin: Lane | None, lender: Lane | None = None) -> Lane:
         """A new lane with further tokens, which shares this one's cache."""

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from counterpoint.engine.lane import Lane
+from counterpoint.request import PrivateSalt
 
 # Fewer tokens than this are quicker to compute than to look up.
 WORTH_REUSING = 8
@@ -14,6 +15,8 @@ def shared_length(lane: Lane, other: Lane) -> int:
     """How many of `lane`'s first tokens could come from `other`'s cache, once that has caught up."""
     runner = lane.runner
     if other is lane or other.runner is not runner or other.variant is not lane.variant or other.lender:
+        return 0
+    if other.cache_salt != lane.cache_salt:
         return 0
     if max(len(lane.tokens), len(other.tokens)) > runner.rope_switch:
         return 0
@@ -36,8 +39,12 @@ class PrefixStore:
         """Takes over these lanes' caches. They stay even if they alone pass the limit."""
         kept = 0
         for lane in lanes:
+            if isinstance(lane.cache_salt, PrivateSalt):
+                continue
             if self.limit and lane.runner.forks_freely and lane.cached >= WORTH_REUSING:
-                entry = Lane(lane.runner, lane.tokens[: lane.cached], lane.variant)
+                entry = Lane(
+                    lane.runner, lane.tokens[: lane.cached], lane.variant, cache_salt=lane.cache_salt
+                )
                 entry.cache, lane.cache = lane.cache, None
                 for old in [old for old in self.entries if shared_length(old, entry) == old.cached]:
                     self.entries.remove(old)

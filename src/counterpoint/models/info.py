@@ -39,6 +39,7 @@ class ModelInfo:
         self.origin = origin
         self.name = origin.name if origin else module.name_or_path or type(module).__name__
         self.config: Any = module.config.get_text_config(decoder=True)
+        self.model_type = str(module.config.model_type)
         self.has_encoder = bool(module.config.is_encoder_decoder)
         self.serves_adapter = bool(adapter_layers(module))
         self.quantised = getattr(module.config, "quantization_config", None) is not None

@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from counterpoint.completion import Completion, FinishReason, Piece, TokenLogprobs, TraceStep, Usage
 from counterpoint.methods import Method
 from counterpoint.options import DecodingOptions
-from counterpoint.output.detokenizer import Detokenizer, Phase, ReasoningSplitter, StopFinder, TokenTexts
+from counterpoint.output.detokenizer import Detokenizer, TokenTexts
+from counterpoint.output.reasoning import Phase, ReasoningSplitter
+from counterpoint.output.stops import SpecialTokenStops, StopFinder
 from counterpoint.prompts.omissions import Omissions
 from counterpoint.sampling.grammar import Grammar
 
@@ -31,6 +33,7 @@ class Brief:
     streamed: bool
     speculation: bool
     """Whether to draft tokens, and to skip a second model where it has no say."""
+    notes: tuple[str, ...] = ()
     sample_index: int = 0
     grammar: Grammar | None = None
     omissions: Omissions | None = None
@@ -55,7 +58,8 @@ class Transcript:
         self._stop_tokens = stop_tokens
         self._detokenizer = Detokenizer(brief.texts, brief.continues_text)
         self._splitter = ReasoningSplitter(brief.phase)
-        self._stops = StopFinder(brief.options.stop, brief.options.first_line)
+        self._special = SpecialTokenStops(brief.options.stop, brief.texts.silent)
+        self._stops = StopFinder(self._special.stops, brief.options.first_line)
         self._pieces: list[Piece] = []
         self._gates_opened: int | None = None
         self.finish_reason: FinishReason | None = None
@@ -73,7 +77,7 @@ class Transcript:
         count = len(self) + 1
         stopped = choice.token in self._stop_tokens
         decoded = "" if stopped else self._detokenizer.add(choice.token)
-        reasoning, answer = self._splitter.add(decoded)
+        reasoning, answer = self._splitter.add(decoded or self._special.placeholders.get(choice.token, ""))
         last = stopped or count >= self._brief.max_tokens
         if last:
             held_reasoning, held_answer = self._splitter.flush()
@@ -83,8 +87,8 @@ class Transcript:
             self.finish_reason = "stop" if stopped or self._stops.found else "length"
             text += self._stops.flush()
 
-        piece = Piece(text)
-        piece.reasoning, piece.token_ids = reasoning, (choice.token,)
+        piece = Piece(self._special.hide(text))
+        piece.reasoning, piece.token_ids = self._special.hide(reasoning), (choice.token,)
         if choice.trace:
             silent = stopped or choice.token in self._brief.texts.silent
             piece.trace = (choice.trace if silent else replace(choice.trace, text=decoded),)
@@ -118,4 +122,5 @@ class Transcript:
             trace=list(whole.trace) if brief.options.trace else None,
             logprobs=None if brief.options.logprobs is None else list(whole.logprobs),
             gate_rate=None if self._gates_opened is None else self._gates_opened / len(self),
+            notes=brief.notes,
         )

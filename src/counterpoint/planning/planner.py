@@ -1,5 +1,6 @@
 """Turns a request into a job for the engine. Everything that can be refused is refused here."""
 
+import secrets
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -12,16 +13,23 @@ from counterpoint.engine.jobs.score import Scoring
 from counterpoint.errors import InputError, PromptTooLongError
 from counterpoint.methods import AdaCAD, Branch, Method, Plain, Setting, parse_method
 from counterpoint.methods.base import Lookahead, prepare_method
-from counterpoint.options import DecodingOptions, check_combination, read_options
-from counterpoint.output.detokenizer import THINK_START, Phase, TokenTexts
+from counterpoint.options import (
+    CHAT_MAX_TOKENS,
+    DEFAULT_MAX_TOKENS,
+    DecodingOptions,
+    check_combination,
+    read_options,
+)
+from counterpoint.output.detokenizer import TokenTexts
 from counterpoint.output.handle import Writing
+from counterpoint.output.reasoning import THINK_START, Phase
 from counterpoint.output.transcript import Brief
 from counterpoint.planning.store import Library, M, V, Weights
 from counterpoint.prompts.builder import check_template_fields
 from counterpoint.prompts.fitting import BranchPrompter, fit_prompts
 from counterpoint.prompts.omissions import check_citable, omissions
 from counterpoint.prompts.templates import find_template
-from counterpoint.request import Request, TokenQuery
+from counterpoint.request import PRIVATE, PrivateSalt, Request, TokenQuery
 from counterpoint.runners.budget import show_size
 from counterpoint.sampling.grammar import Grammars
 
@@ -37,6 +45,7 @@ class Cast(Generic[M, V]):
     branches: Sequence[Branch]
     weights: Sequence[Weights[M, V]]
     template_arguments: Mapping[str, Any]
+    cache_salt: str | None
 
     @property
     def readers(self) -> list[BranchPrompter]:
@@ -108,8 +117,15 @@ class Planner(ABC, Generic[M, V]):
     def decoding(self, request: Request, *, streamed: bool) -> Writing:
         return self.samples(request, 1, streamed=streamed)[0]
 
-    def samples(self, request: Request, count: int, *, streamed: bool, fill: bool = False) -> list[Writing]:
-        """With `fill`, `max_tokens` is lowered to what the KV budget holds, as it is to the window."""
+    def samples(
+        self,
+        request: Request,
+        count: int,
+        *,
+        streamed: bool,
+        fill: bool = False,
+        fill_up_to: int | None = None,
+    ) -> list[Writing]:
         chosen = choose_method(request)
         options = read_options(request.options)
         check_options(chosen, options)
@@ -119,8 +135,14 @@ class Planner(ABC, Generic[M, V]):
                     f"{name} holds {largest}, but token ids end at {self._main.vocabulary_size - 1}."
                 )
         cast = self._cast(request, chosen, options, scoring=False)
+        chat = self._library.builder.is_chat(request)
+        if fill_up_to is None and chat and not options.ignore_eos:
+            fill_up_to = CHAT_MAX_TOKENS
+        limit = wanted = options.max_tokens or max(DEFAULT_MAX_TOKENS, options.min_tokens)
+        if options.max_tokens is None and fill_up_to:
+            fill, limit = True, max(fill_up_to, options.min_tokens)
         # An encoder's prompt does not share its window with the answer.
-        rooms = (0, 0) if self._main.has_encoder else (max(options.min_tokens, 1), options.max_tokens)
+        rooms = (0, 0) if self._main.has_encoder else (max(options.min_tokens, 1), min(wanted, limit))
         least_room, wanted_room = rooms
         prompts = fit_prompts(
             request,
@@ -135,14 +157,15 @@ class Planner(ABC, Generic[M, V]):
             for model, prompt in zip((own.model for own in cast.weights), prompts.tokens, strict=True)
             if model.window
         ]
-        max_tokens = min([options.max_tokens, *left])
+        max_tokens = min([limit, *left])
         width = cast.method.width if isinstance(cast.method, Lookahead) else options.beams
         if fill:
             needed = partial(self._memory, cast, prompts.tokens, forks=width - 1)
-            max_tokens = max(bisect_right(range(1, max_tokens + 1), self.memory_limit, key=needed), 1)
+            max_tokens = max(
+                bisect_right(range(1, max_tokens + 1), self.memory_limit, key=needed), options.min_tokens, 1
+            )
         self._check_memory(cast, prompts.tokens, max_tokens, forks=width - 1 if max_tokens > 1 else 0)
 
-        chat = self._library.builder.is_chat(request)
         phase: Phase = "answering"
         if chat and self._library.builder.can_think:
             phase = "thinking" if prompts.texts[0].rstrip().endswith(THINK_START) else "undecided"
@@ -212,7 +235,8 @@ class Planner(ABC, Generic[M, V]):
         # Reasoning quotes the context, and a prompt without the context would then have it too.
         thinking = {"enable_thinking": False} if needs_context(branches) or options.cite else {}
         weights = [self._library.weights(branch) for branch in branches]
-        return Cast(method, branches, weights, thinking | options.chat_template_kwargs)
+        salt = PrivateSalt(secrets.token_hex(16)) if request.cache_salt == PRIVATE else request.cache_salt
+        return Cast(method, branches, weights, thinking | options.chat_template_kwargs, salt)
 
     def _check_prompts(self, cast: Cast[M, V], prompts: Prompts) -> None:
         for weights, prompt in zip(cast.weights, prompts, strict=True):

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from counterpoint.errors import InputError, first_line, needing_extra
-from counterpoint.output.detokenizer import THINK_END, THINK_START, Phase
+from counterpoint.output.reasoning import THINK_END, THINK_START, Phase
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

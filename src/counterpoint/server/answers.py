@@ -10,8 +10,8 @@ from typing import Any
 from transformers.utils.chat_parsing import ResponseParser
 
 from counterpoint.completion import Citation, Completion, Piece, TokenLogprobs, TraceStep
-from counterpoint.output.detokenizer import StopFinder
 from counterpoint.output.handle import Writing
+from counterpoint.output.stops import StopFinder
 from counterpoint.server.errors import ApiError
 from counterpoint.server.tools import REASONING_FIELDS
 from counterpoint.server.translate import Item, Order

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from counterpoint.backends.base import Backend
-from counterpoint.options import DecodingOptions
+from counterpoint.options import DEFAULT_MAX_TOKENS
 from counterpoint.output.handle import Writing
 from counterpoint.request import Request
 from counterpoint.server.answers import Answer, Delta, ParsedAnswer
@@ -81,7 +81,7 @@ class Service:
         samples = partial(self.backend.planner.samples, count=count, streamed=True, fill=open_ended)
         if request.truncate and open_ended and "max_tokens" not in self.settings.options:
             # Room for an answer of any length would cost half the window, even for a context that fits.
-            room = max(DecodingOptions().max_tokens, request.min_tokens or 0)
+            room = max(DEFAULT_MAX_TOKENS, request.min_tokens or 0)
             cut = samples(replace(request, max_tokens=min(room, self.settings.limits.max_output_tokens)))
             if cut[0].brief.usage.truncated_tokens:
                 return cut

@@ -53,7 +53,7 @@ class VllmPlanner(Planner[ModelInfo, Lora]):
             self._taught = sources
 
     def _job(self, cast: Cast[ModelInfo, Lora], prompts: Prompts, brief: Brief) -> PairedWriting:
-        return PairedWriting(prompts, cast.weights[-1].variant, brief)
+        return PairedWriting(prompts, cast.weights[-1].variant, brief, cast.cache_salt)
 
 
 class VllmBackend(Backend):

@@ -16,8 +16,11 @@ from counterpoint.scale.vllm.messages import KEY, OUT_OF_STEP, Lora, Note, Order
 
 
 class PairedWriting(Writing):
-    def __init__(self, prompts: Sequence[list[int]], adapter: Lora | None, brief: Brief) -> None:
+    def __init__(
+        self, prompts: Sequence[list[int]], adapter: Lora | None, brief: Brief, cache_salt: str | None
+    ) -> None:
         super().__init__(prompts[0], brief)
+        self.cache_salt = cache_salt
         self.name = f"{KEY}-{uuid.uuid4().hex}"
         self.transcript = self._new_transcript()
         # Fixed here, because every rank of a tensor-parallel model draws for itself.
@@ -89,7 +92,9 @@ class VllmEngine(Loop):
 
     def _send(self, job: PairedWriting) -> None:
         try:
-            self.link.send(job.name, job.prompt, job.order, job.brief.max_tokens, job.sampler.stop_tokens)
+            self.link.send(
+                job.name, job.prompt, job.order, job.brief.max_tokens, job.sampler.stop_tokens, job.cache_salt
+            )
         except Exception as cause:
             error = GenerationError(f"vLLM refused the request: {first_line(cause)}")
             error.__cause__ = cause

@@ -38,7 +38,13 @@ class Link(ABC):
         """Outputs of one token each, in order."""
 
     def send(
-        self, name: str, prompt: Sequence[int], order: Order, max_tokens: int, stops: Sequence[int]
+        self,
+        name: str,
+        prompt: Sequence[int],
+        order: Order,
+        max_tokens: int,
+        stops: Sequence[int],
+        cache_salt: str | None,
     ) -> None:
         params = SamplingParams(
             max_tokens=max_tokens,
@@ -49,7 +55,7 @@ class Link(ABC):
             output_kind=RequestOutputKind.DELTA,
             extra_args=order.as_extra_args(),
         )
-        self._add(name, tokens_input(list(prompt)), params)
+        self._add(name, tokens_input(list(prompt), cache_salt=cache_salt), params)
 
     def call_workers(self, method: str, argument: object) -> Any:
         return self._wait(self.engine.collective_rpc(method, args=(argument,)))[0]

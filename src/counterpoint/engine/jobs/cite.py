@@ -12,7 +12,8 @@ from counterpoint.engine.lane import Lane
 from counterpoint.engine.prefix_cache import common_length
 from counterpoint.errors import GenerationError
 from counterpoint.methods.apply import LOWEST_LOGPROB
-from counterpoint.output.detokenizer import Detokenizer, ReasoningSplitter
+from counterpoint.output.detokenizer import Detokenizer
+from counterpoint.output.reasoning import ReasoningSplitter
 from counterpoint.output.transcript import Brief
 from counterpoint.sentences import sentence_spans
 

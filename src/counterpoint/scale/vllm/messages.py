@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from counterpoint.completion import TokenLogprobs, TraceStep
 from counterpoint.options import DecodingOptions
-from counterpoint.output.detokenizer import Phase
+from counterpoint.output.reasoning import Phase
 
 KEY = "counterpoint"
 TWIN = "+twin"
