@@ -1,0 +1,18 @@
+"""The insides of an `LLM`, for tests that watch or disturb them."""
+
+
+def engine_of(llm):
+    return llm._engine
+
+
+def models_of(llm):
+    """The main model, and then the others that methods have loaded."""
+    return llm._library.models
+
+
+def runner_of(llm):
+    return models_of(llm)[0].runner
+
+
+def module_of(llm):
+    return models_of(llm)[0].module
