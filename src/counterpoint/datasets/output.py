@@ -1,7 +1,6 @@
 """Files that survive being killed: JSON Lines that only grow, and others that appear whole."""
 
 import json
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from counterpoint.atomic_files import replacing
 from counterpoint.errors import InputError, writing
 
 
@@ -57,17 +57,6 @@ class Journal:
                 f"{self.path}, line {number} is damaged. Delete it and the lines after it, and run again."
             )
         return entry
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write, which then takes the place of `path`."""
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
-            draft = Path(folder) / path.name
-            yield draft
-            draft.replace(path)
 
 
 def write_text(path: Path, text: str) -> None:
