@@ -12,7 +12,7 @@ from files import questions, read_lines, write_lines
 from counterpoint import LLM, Request
 from counterpoint.evaluation import systems
 from counterpoint.evaluation.config import DataSettings, read_evaluation
-from counterpoint.evaluation.measures.tools import _languages
+from counterpoint.evaluation.measures.scorer_models import other_languages
 from counterpoint.evaluation.tasks import load_task
 
 OWN_METHODS = """
@@ -284,7 +284,7 @@ def test_a_malformed_conversation_fails_alone(evaluate, chat_folder, data, out):
     write_lines(data, [good, {"messages": [{"from": "human", "value": "Hi"}]}])
     evaluate("--model", chat_folder, "--max-tokens", 2, "--measure", "language", methods=["plain"], status=1)
     assert by_system(out)["plain"]["failed"] == 1
-    assert len(_languages(load_task(DataSettings(path=str(data))).dataset)) == 1
+    assert other_languages(load_task(DataSettings(path=str(data))).dataset) == []
 
 
 @pytest.mark.parametrize("flags", [(), ("--beams", 2)])

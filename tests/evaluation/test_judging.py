@@ -71,9 +71,10 @@ def test_both_orders_retries_caching_and_unreadable_replies(evaluate, out, monke
 
 @pytest.mark.slow
 def test_a_real_local_judge_has_every_pair_judged_or_counted_as_unreadable(evaluate, out, tmp_path):
-    with running(tmp_path / "log", "HuggingFaceTB/SmolLM2-135M-Instruct", "--max-tokens", 16) as server:
+    with running(tmp_path / "log", "HuggingFaceTB/SmolLM2-135M-Instruct", "--max-tokens", 32) as server:
+        flags = "--judge-url", f"{server.url}/v1", "--judge-model", "tiny", "--judge-schema"
         for _ in range(2):
-            assert evaluate("judge", "--judge-url", f"{server.url}/v1", "--judge-model", "tiny").status == 0
+            assert evaluate("judge", *flags).status == 0
             assert server.metric("requests_total", outcome="finished") == 10
     cad = by_system(out)["cad"]
     judged_pairs = cad["intervals"].get("judge_tie", {}).get("rows", 0)

@@ -1,6 +1,7 @@
 """Whether a source supports an answer, by an entailment model. It is like AlignScore only in form."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -8,7 +9,8 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from counterpoint.errors import InputError
-from counterpoint.evaluation.measures.tools import Inputs, Tools, load_scorer, scorer_identity, source, units
+from counterpoint.evaluation.measures.scorer_models import load_scorer, scorer_identity
+from counterpoint.evaluation.measures.tools import Inputs, Tools, all_inputs, source, units
 from counterpoint.evaluation.runs import Cell, Metric
 from counterpoint.sentences import sentences
 
@@ -21,32 +23,31 @@ SUPPORT_LABELS = ("entailment", "entailed", "supported", "consistent")
 
 
 def entailment(cells: Sequence[Cell], tools: Tools) -> None:
-    claims = {
-        cell: {
-            index: [(source(row), claim) for claim in sentences(found["text"])]
-            for index, row, found in cell.answers()
-            if source(row)
-        }
-        for cell in cells
-    }
-    wanted = [pair for own in claims.values() for pairs in own.values() for pair in pairs]
+    """Add the mean, over each answer's sentences, of the probability that the row's source entails them."""
+    claims: dict[Cell, dict[int, list[Inputs]]] = {cell: {} for cell in cells}
+    for cell in cells:
+        for index, row, prediction in cell.answers():
+            text = source(row)
+            if text:
+                claims[cell][index] = [(text, claim) for claim in sentences(prediction["text"])]
     if not any(claims.values()):
         return
     settings = scorer_identity("entailment", tools.scorers.entailment_model, cells)
     settings += f" closest={CLOSEST_SENTENCES}"
-    scores = tools.remembered("entailment", settings, wanted, lambda missing: _support(missing, tools))
-    for cell, own in claims.items():
-        cell.add(
-            ENTAILMENT, {index: fmean([scores[p] for p in pairs] or [0]) for index, pairs in own.items()}
-        )
+    scores = tools.remembered("entailment", settings, all_inputs(claims), partial(_support, tools=tools))
+    for cell, rows in claims.items():
+        means = {}
+        for index, pairs in rows.items():
+            means[index] = fmean(scores[pair] for pair in pairs) if pairs else 0.0
+        cell.add(ENTAILMENT, means)
 
 
 def _support(pairs: list[Inputs], tools: Tools) -> Iterator[float]:
     """For each source and sentence: the probability of entailment by the part that supports it best."""
     name = tools.scorers.entailment_model
     tokenizer = load_scorer(name, AutoTokenizer.from_pretrained)
-    load = AutoModelForSequenceClassification.from_pretrained
-    model = load_scorer(name, lambda own: load(own, dtype=torch.float32)).to(tools.device).eval()
+    model = load_scorer(name, AutoModelForSequenceClassification.from_pretrained, dtype=torch.float32)
+    model.to(tools.device).eval()
     label = support_label(name, model.config.label2id)
     limit = min(tokenizer.model_max_length, model.config.max_position_embeddings, MAX_TOKENS)
     for text, claim in pairs:
@@ -64,16 +65,20 @@ def _closest(text: str, claim: str) -> list[str]:
 
     NLI models learn from short premises, and often miss even a copied sentence in a long one.
     """
-    own, words = sentences(text), set(units(claim.lower()))
-    ranked = sorted(range(len(own)), key=lambda index: -len(words.intersection(units(own[index].lower()))))
-    closest = [own[index] for index in sorted(ranked[:CLOSEST_SENTENCES])]
+    candidates = sentences(text)
+    words = set(units(claim.lower()))
+    shared = [len(words.intersection(units(sentence.lower()))) for sentence in candidates]
+    ranked = sorted(range(len(candidates)), key=lambda index: -shared[index])
+    closest = [candidates[index] for index in sorted(ranked[:CLOSEST_SENTENCES])]
     return [*closest, " ".join(closest)] if closest else []
 
 
 def support_label(name: str, labels: dict[str, int]) -> int:
+    """Return the index of the label that means "supported", among the `label2id` of the model `name`."""
     known = {label.lower(): int(index) for label, index in labels.items()}
-    if found := [known[label] for label in SUPPORT_LABELS if label in known]:
-        return found[0]
+    for label in SUPPORT_LABELS:
+        if label in known:
+            return known[label]
     # MiniCheck's checkpoints have two unnamed labels, of which the second means supported.
     if known.keys() in ({"0", "1"}, {"label_0", "label_1"}) and "minicheck" in name.lower():
         return 1
@@ -81,9 +86,9 @@ def support_label(name: str, labels: dict[str, int]) -> int:
 
 
 def _chunks(tokenizer: Any, text: str, size: int) -> Iterator[str]:
-    spans = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)[
-        "offset_mapping"
-    ]
+    """Overlapping parts of the text, of `size` tokens each."""
+    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    spans = encoded["offset_mapping"]
     overlap = size * OVERLAP_TOKENS // CHUNK_TOKENS
     for start in range(0, max(len(spans) - overlap, min(len(spans), 1)), size - overlap):
         yield text[spans[start][0] : spans[start : start + size][-1][1]]

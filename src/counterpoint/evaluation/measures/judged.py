@@ -2,11 +2,20 @@
 
 from collections.abc import Sequence
 from statistics import fmean
+from typing import Any
 
 from counterpoint.datasets.rows import Row
 from counterpoint.evaluation.measures.answers import normalise
 from counterpoint.evaluation.measures.endpoint import ask, one_of, question, string_list
-from counterpoint.evaluation.measures.tools import Inputs, Tools, asked, reference, source
+from counterpoint.evaluation.measures.tools import (
+    Inputs,
+    Tools,
+    all_inputs,
+    asked,
+    conversation,
+    reference,
+    source,
+)
 from counterpoint.evaluation.runs import Cell, Metric, Preference
 
 PREFERENCE = Metric("judge_preference", "judge's preference")
@@ -20,6 +29,8 @@ FACT_SUPPORT = Metric("fact_support", "facts supported")
 FACT_COUNT = Metric("facts", "facts in an answer", better=0, fraction=False, diagnostic=True)
 ENTITY_COUNT = Metric("entities", "entities in an answer", better=0, fraction=False, diagnostic=True)
 ENTITY_OVERLAP = Metric("entity_overlap", "entities shared with the baseline", better=0, diagnostic=True)
+# A system's points for the winners that the judge named with its answer first, and then second.
+POINTS: dict[object, float] = {("a", "b"): 1.0, ("b", "a"): 0.0, ("tie", "tie"): 0.5}
 
 WINNER = {"type": "string", "enum": ["A", "B", "tie"]}
 # Bounded, because a small judge may repeat itself for ever.
@@ -46,65 +57,77 @@ ENTITIES = (
 
 
 def preference(cells: Sequence[Cell], tools: Tools) -> None:
-    """A win or a loss must hold in both orders. The baseline's own preference is one half."""
+    """Add the judge's preference for each system's answers over the baseline's.
+
+    Each pair is shown in both orders, and is a tie unless both agree. The baseline's preference is one half.
+    """
     instruction = COMPARE.format(rubric=tools.scorers.rubric, material=_MATERIAL)
+    questions: dict[Cell, dict[int, list[Inputs]]] = {}
+    for cell in cells:
+        if cell.baseline:
+            questions[cell] = {}
+            for index, row, prediction in cell.answers():
+                rival = cell.baseline.predictions[index]
+                if not rival.get("error"):
+                    questions[cell][index] = _both_orders(instruction, row, prediction["text"], rival["text"])
 
-    def both_orders(row: Row, ours: str, theirs: str) -> list[Inputs]:
-        given = {"question": asked(row), "source": source(row), "reference_answer": reference(row)}
-        given = {key: text for key, text in given.items() if text}
-        return [
-            question(instruction, given | {"answer_a": a, "answer_b": b})
-            for a, b in ((ours, theirs), (theirs, ours))
-        ]
+    replies = ask(tools, all_inputs(questions), "winner", WINNER)
+    for cell, rows in questions.items():
+        winners = {}
+        for index, pair in rows.items():
+            winners[index] = tuple(one_of(replies[item], "winner", ("a", "b", "tie")) for item in pair)
+        _add_preference(cell, winners)
 
-    questions = {
-        cell: {
-            index: both_orders(row, found["text"], cell.baseline.predictions[index]["text"])
-            for index, row, found in cell.answers()
-            if not cell.baseline.predictions[index].get("error")
-        }
-        for cell in cells
-        if cell.baseline
+
+def _both_orders(instruction: str, row: Row, ours: str, theirs: str) -> list[Inputs]:
+    material = {
+        "conversation": conversation(row),
+        "question": asked(row),
+        "source": source(row),
+        "reference_answer": reference(row),
     }
-    wanted = [item for own in questions.values() for pair in own.values() for item in pair]
-    replies = ask(tools, wanted, "winner", WINNER)
-    for cell, own in questions.items():
-        winners = {
-            i: [one_of(replies[item], "winner", ("a", "b", "tie")) for item in pair]
-            for i, pair in own.items()
-        }
-        cell.unparsed["judge"] = sum(pair.count(None) for pair in winners.values())
-        parsed = {index: tuple(pair) for index, pair in winners.items() if None not in pair}
-        decided: dict[object, float] = {("a", "b"): 1.0, ("b", "a"): 0.0, ("tie", "tie"): 0.5}
-        points = {index: decided.get(pair, 0.5) for index, pair in parsed.items()}
-        if points:
-            cell.columns[PREFERENCE] = Preference(points)
-        for value, metric in OUTCOMES.items():
-            cell.add(metric, {index: own == value for index, own in points.items()})
-        cell.add(ORDER_MATTERED, {index: pair not in decided for index, pair in parsed.items()})
-        if cell.baseline and points:
-            even = {index: 0.5 for index, _, _ in cell.baseline.answers()}
-            cell.baseline.columns[PREFERENCE] = Preference(even, of_baseline=True)
+    given = {name: value for name, value in material.items() if value}
+    return [
+        question(instruction, given | {"answer_a": ours, "answer_b": theirs}),
+        question(instruction, given | {"answer_a": theirs, "answer_b": ours}),
+    ]
+
+
+def _add_preference(cell: Cell, winners: dict[int, tuple[str | None, ...]]) -> None:
+    cell.unparsed["judge"] = sum(pair.count(None) for pair in winners.values())
+    readable = {index: pair for index, pair in winners.items() if None not in pair}
+    if not readable:
+        return
+    points = {index: POINTS.get(pair, 0.5) for index, pair in readable.items()}
+    cell.columns[PREFERENCE] = Preference(points)
+    for outcome, metric in OUTCOMES.items():
+        cell.add(metric, {index: value == outcome for index, value in points.items()})
+    cell.add(ORDER_MATTERED, {index: pair not in POINTS for index, pair in readable.items()})
+    assert cell.baseline
+    even = {index: 0.5 for index, _, _ in cell.baseline.answers()}
+    cell.baseline.columns[PREFERENCE] = Preference(even, of_baseline=True)
 
 
 def _listed(
-    cells: Sequence[Cell], tools: Tools, instruction: str, key: str
+    cells: Sequence[Cell], tools: Tools, instruction: str, key: str, *, with_conversation: bool
 ) -> dict[Cell, dict[int, list[str]]]:
-    """What the endpoint lists for each answer. An unreadable reply is left out."""
+    """What the judge lists for each answer. An empty one lists nothing. An unreadable reply is left out."""
+    questions: dict[Cell, dict[int, list[Inputs]]] = {cell: {} for cell in cells}
+    for cell in cells:
+        for index, row, prediction in cell.answers():
+            material: dict[str, Any] = {"text": prediction["text"].strip()}
+            if with_conversation and conversation(row):
+                material = {"conversation_before_the_text": conversation(row)} | material
+            questions[cell][index] = [question(instruction, material)] if material["text"] else []
 
-    def listing(text: str) -> Inputs:
-        return question(instruction, {"text": text})
-
-    texts = {cell: {index: found["text"].strip() for index, _, found in cell.answers()} for cell in cells}
-    wanted = [listing(text) for own in texts.values() for text in own.values() if text]
-    replies = ask(tools, wanted, key, STRINGS)
-    lists = {}
-    for cell, own in texts.items():
-        found = {
-            index: string_list(replies[listing(text)], key) if text else [] for index, text in own.items()
-        }
-        lists[cell] = {index: items for index, items in found.items() if items is not None}
-        cell.unparsed[key] += len(found) - len(lists[cell])
+    replies = ask(tools, all_inputs(questions), key, STRINGS)
+    lists: dict[Cell, dict[int, list[str]]] = {cell: {} for cell in cells}
+    for cell, rows in questions.items():
+        for index, items in rows.items():
+            listed = string_list(replies[items[0]], key) if items else []
+            cell.unparsed[key] += listed is None
+            if listed is not None:
+                lists[cell][index] = listed
     return lists
 
 
@@ -113,35 +136,41 @@ def _fact_source(row: Row) -> str:
 
 
 def facts(cells: Sequence[Cell], tools: Tools) -> None:
+    """Add how many atomic facts each answer states, and the share of them that its source supports."""
     sourced = [cell for cell in cells if any(_fact_source(row) for _, row, _ in cell.answers())]
-    checks = {
-        cell: {
-            index: [question(CHECK, {"source": text, "fact": fact}) for fact in stated]
-            for index, stated in own.items()
-            if (text := _fact_source(cell.dataset.rows[index]))
-        }
-        for cell, own in _listed(sourced, tools, SPLIT, "facts").items()
-    }
-    wanted = [item for own in checks.values() for items in own.values() for item in items]
-    replies = ask(tools, wanted, "supported", {"type": "boolean"})
-    for cell, own in checks.items():
+    # A fact stands alone only if the judge can tell who "he" or "it" is.
+    stated = _listed(sourced, tools, SPLIT, "facts", with_conversation=True)
+    checks: dict[Cell, dict[int, list[Inputs]]] = {cell: {} for cell in sourced}
+    for cell, rows in stated.items():
+        for index, claims in rows.items():
+            text = _fact_source(cell.dataset.rows[index])
+            if text:
+                checks[cell][index] = [question(CHECK, {"source": text, "fact": fact}) for fact in claims]
+
+    replies = ask(tools, all_inputs(checks), "supported", {"type": "boolean"})
+    for cell, questions in checks.items():
         shares = {}
-        for index, items in own.items():
+        for index, items in questions.items():
             verdicts = [one_of(replies[item], "supported", ("true", "false", "yes", "no")) for item in items]
             cell.unparsed["facts"] += verdicts.count(None)
-            if not items or any(verdicts):
-                shares[index] = fmean([word in ("true", "yes") for word in verdicts if word] or [0])
+            if not items:
+                shares[index] = 0.0
+            elif any(verdicts):
+                shares[index] = fmean(word in ("true", "yes") for word in verdicts if word)
         cell.add(FACT_SUPPORT, shares)
-        cell.add(FACT_COUNT, {index: len(items) for index, items in own.items()})
+        cell.add(FACT_COUNT, {index: len(items) for index, items in questions.items()})
 
 
 def entities(cells: Sequence[Cell], tools: Tools) -> None:
-    named = {
-        cell: {index: set(map(normalise, items)) for index, items in own.items()}
-        for cell, own in _listed(cells, tools, ENTITIES, "entities").items()
-    }
+    """Add how many distinct entities each answer names, and their Jaccard overlap with the baseline's."""
+    named = {}
+    for cell, rows in _listed(cells, tools, ENTITIES, "entities", with_conversation=False).items():
+        named[cell] = {index: set(map(normalise, names)) for index, names in rows.items()}
     for cell, ours in named.items():
-        cell.add(ENTITY_COUNT, {index: len(items) for index, items in ours.items()})
+        cell.add(ENTITY_COUNT, {index: len(names) for index, names in ours.items()})
         theirs = named[cell.baseline] if cell.baseline else {}
-        pairs = {index: (items, theirs[index]) for index, items in ours.items() if index in theirs}
-        cell.add(ENTITY_OVERLAP, {index: len(a & b) / len(a | b) for index, (a, b) in pairs.items() if a | b})
+        overlaps = {}
+        for index in sorted(ours.keys() & theirs.keys()):
+            if ours[index] or theirs[index]:
+                overlaps[index] = len(ours[index] & theirs[index]) / len(ours[index] | theirs[index])
+        cell.add(ENTITY_OVERLAP, overlaps)

@@ -2,19 +2,13 @@
 
 import unicodedata
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import regex
 
-from counterpoint.evaluation.measures.tools import (
-    Inputs,
-    Tools,
-    load_scorer,
-    reference,
-    scorer_identity,
-    source,
-    units,
-)
+from counterpoint.evaluation.measures.scorer_models import load_scorer, scorer_identity
+from counterpoint.evaluation.measures.tools import Inputs, Tools, reference, source, units
 from counterpoint.evaluation.runs import Cell, Metric
 from counterpoint.models.hub import locate, read_config
 
@@ -25,7 +19,10 @@ BERT_BATCH = 16
 
 
 class AnyScript:
-    """rouge-score's own tokenizer deletes all but a-z and digits. On ASCII text this one equals it."""
+    """A tokenizer for rouge-score that keeps every script.
+
+    The library's tokenizer deletes all but a-z and digits. On ASCII text the two are equal.
+    """
 
     def __init__(self) -> None:
         from nltk.stem.porter import PorterStemmer
@@ -33,40 +30,47 @@ class AnyScript:
         self._stem = PorterStemmer().stem
 
     def tokenize(self, text: str) -> list[str]:
+        """Return the lower-cased words, with English ones stemmed."""
         words = units(regex.sub(r"[^\p{L}\p{M}\p{N}]+", " ", unicodedata.normalize("NFC", text).lower()))
         return [self._stem(word) if len(word) > 3 and word.isascii() else word for word in words]
 
 
 def rouge_l(answer: str, gold: str) -> float:
+    """Return the ROUGE-L F-measure of an answer against a gold text."""
     from rouge_score.rouge_scorer import RougeScorer
 
     return float(RougeScorer(["rougeL"], tokenizer=AnyScript()).score(gold, answer)["rougeL"].fmeasure)
 
 
 def rouge(cells: Sequence[Cell], tools: Tools) -> None:
+    """Add each answer's ROUGE-L, in the rows that have a reference."""
     for cell in cells:
-        cell.add_each(
-            ROUGE_L, lambda row, found: rouge_l(found["text"], reference(row)) if reference(row) else None
-        )
+        scores = {}
+        for index, row, prediction in cell.answers():
+            if reference(row):
+                scores[index] = rouge_l(prediction["text"], reference(row))
+        cell.add(ROUGE_L, scores)
 
 
 def bertscore(cells: Sequence[Cell], tools: Tools) -> None:
-    model = tools.scorers.bertscore_model
-    pairs = {
-        (cell, metric): {
-            index: (found["text"], own(row)) for index, row, found in cell.answers() if own(row).strip()
-        }
-        for cell in cells
-        for metric, own in ((BERT_P_REFERENCE, reference), (BERT_P_SOURCE, source))
-    }
+    """Add each answer's BERTScore precision, against the row's reference and against its source."""
+    pairs: dict[tuple[Cell, Metric], dict[int, Inputs]] = {}
+    distinct: set[Inputs] = set()
+    for cell in cells:
+        for metric, target in ((BERT_P_REFERENCE, reference), (BERT_P_SOURCE, source)):
+            pairs[cell, metric] = {
+                index: (prediction["text"], target(row))
+                for index, row, prediction in cell.answers()
+                if target(row).strip()
+            }
+            distinct.update(pair for pair in pairs[cell, metric].values() if pair[0].strip())
     # Sorted by what they are compared with, so that a batch embeds each long source once.
-    wanted = sorted(
-        {pair for own in pairs.values() for pair in own.values() if pair[0].strip()}, key=lambda p: p[::-1]
-    )
-    settings = scorer_identity("BERTScore", model, cells), tools.scorers.bertscore_layer
-    scores = tools.remembered("bertscore", settings, wanted, lambda missing: _precisions(missing, tools))
-    for (cell, metric), own in pairs.items():
-        cell.add(metric, {index: scores.get(pair, 0.0) for index, pair in own.items()})
+    wanted = sorted(distinct, key=lambda pair: pair[::-1])
+    identity = scorer_identity("BERTScore", tools.scorers.bertscore_model, cells)
+    settings = identity, tools.scorers.bertscore_layer
+    scores = tools.remembered("bertscore", settings, wanted, partial(_precisions, tools=tools))
+    for (cell, metric), rows in pairs.items():
+        cell.add(metric, {index: scores.get(pair, 0.0) for index, pair in rows.items()})
 
 
 def _precisions(pairs: list[Inputs], tools: Tools) -> Iterator[float]:
@@ -77,9 +81,7 @@ def _precisions(pairs: list[Inputs], tools: Tools) -> Iterator[float]:
     config = read_config(locate(model), None, False)
     if layer is None:
         layer = model2layers.get(model) or model2layers.get(Path(model).name) or config.num_hidden_layers
-    scorer = load_scorer(
-        model, lambda name: BERTScorer(name, layer, batch_size=4, nthreads=0, device=tools.device)
-    )
+    scorer = load_scorer(model, BERTScorer, num_layers=layer, batch_size=4, nthreads=0, device=tools.device)
     # Some tokenizers state no limit, and the library cuts at whatever they state.
     scorer._tokenizer.model_max_length = min(
         scorer._tokenizer.model_max_length, config.max_position_embeddings

@@ -1,4 +1,4 @@
-"""Figures from the scores of given text."""
+"""Measures from the log-probabilities of given text: multiple-choice accuracy, and bits per byte."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,22 +13,34 @@ from counterpoint.evaluation.tasks import given_text
 ACCURACY = Metric("accuracy", "accuracy")
 ACCURACY_NORM = Metric("accuracy_norm", "accuracy, normalised")
 BITS_PER_BYTE = Metric("bits_per_byte", "bits per byte", better=-1, fraction=False)
+
+
+def _best_is_right(row: Row, prediction: Prediction) -> bool:
+    return int(np.argmax(prediction["scores"])) == row.answer
+
+
+def _best_per_character_is_right(row: Row, prediction: Prediction) -> bool:
+    return int(np.argmax(np.divide(prediction["scores"], prediction["lengths"]))) == row.answer
+
+
 SCORES: dict[str, Callable[[Row, Prediction], float | None]] = {
-    "accuracy": lambda row, found: np.argmax(found["scores"]) == row.answer,
-    "accuracy_norm": lambda row, found: np.argmax(np.divide(found["scores"], found["lengths"])) == row.answer,
+    "accuracy": _best_is_right,
+    "accuracy_norm": _best_per_character_is_right,
 }
 
 
 def accuracy(cells: Sequence[Cell], tools: Tools) -> None:
+    """Add whether the right choice scores best, both as it is and divided by its length in characters."""
     for cell in cells:
         for metric in (ACCURACY, ACCURACY_NORM):
             cell.add_each(metric, SCORES[metric.name])
 
 
 def bits_per_byte(cells: Sequence[Cell], tools: Tools) -> None:
+    """Add the bits that each system needs for the rows' texts, divided by their UTF-8 bytes."""
     for cell in cells:
-        sizes = {index: len(given_text(row).encode()) for index, row, _ in cell.answers()}
-        rates = {
-            index: -found["scores"][0] / math.log(2) / sizes[index] for index, _, found in cell.answers()
-        }
+        sizes, rates = {}, {}
+        for index, row, prediction in cell.answers():
+            sizes[index] = len(given_text(row).encode())
+            rates[index] = -prediction["scores"][0] / math.log(2) / sizes[index]
         cell.columns[BITS_PER_BYTE] = Mean(rates, sizes)

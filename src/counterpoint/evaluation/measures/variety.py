@@ -12,14 +12,8 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 from counterpoint.errors import warn
-from counterpoint.evaluation.measures.tools import (
-    UNSPACED,
-    Inputs,
-    Tools,
-    asked,
-    load_scorer,
-    scorer_identity,
-)
+from counterpoint.evaluation.measures.scorer_models import load_scorer, scorer_identity
+from counterpoint.evaluation.measures.tools import UNSPACED, Inputs, Tools, asked
 from counterpoint.evaluation.runs import LEAST_CORPUS, Cell, Corpus, Metric
 
 DIVERSITY = Metric("diversity", "diversity")
@@ -31,69 +25,85 @@ STEADY_MAUVE_ROWS = 1000
 
 
 def distinct_share(text: str, size: int) -> float:
-    """Distinct n-grams over all n-grams. A text too short to have any repeats none."""
+    """Return the share of the n-grams of `size` words that are distinct. It is 1 if the text has none."""
     words = regex.findall(rf"[{UNSPACED}]|[^\s{UNSPACED}]+", text)
     grams = [tuple(words[start : start + size]) for start in range(len(words) - size + 1)]
     return len(set(grams)) / len(grams) if grams else 1.0
 
 
 def text_diversity(text: str) -> float:
+    """Return the product of the distinct shares of 2-, 3- and 4-grams. It is 0 for an empty text."""
     return math.prod(distinct_share(text, size) for size in (2, 3, 4)) if text.strip() else 0.0
 
 
 def diversity(cells: Sequence[Cell], tools: Tools) -> None:
+    """Add each answer's diversity, and the share of its 4-grams that repeat."""
     for cell in cells:
-        cell.add_each(DIVERSITY, lambda _, found: text_diversity(found["text"]))
-        cell.add_each(REPETITION, lambda _, found: 1 - distinct_share(found["text"], 4))
+        cell.add_each(DIVERSITY, lambda _, prediction: text_diversity(prediction["text"]))
+        cell.add_each(REPETITION, lambda _, prediction: 1 - distinct_share(prediction["text"], 4))
 
 
 def coherence(cells: Sequence[Cell], tools: Tools) -> None:
-    name = tools.scorers.embedding_model
+    """Add the cosine between the sentence embeddings of each prompt and its continuation."""
+    pairs: dict[Cell, dict[int, Inputs]] = {}
+    wanted: list[Inputs] = []
+    for cell in cells:
+        pairs[cell] = {
+            index: (asked(row), prediction["text"]) for index, row, prediction in cell.answers() if asked(row)
+        }
+        wanted += [pair for pair in pairs[cell].values() if pair[1].strip()]
+    settings = scorer_identity("coherence", tools.scorers.embedding_model, cells)
+    scores = tools.remembered("coherence", settings, wanted, functools.partial(_cosines, tools=tools))
+    for cell, rows in pairs.items():
+        cell.add(COHERENCE, {index: scores.get(pair, 0.0) for index, pair in rows.items()})
 
-    def cosines(pairs: list[Inputs]) -> Iterator[float]:
-        from sentence_transformers import SentenceTransformer
 
-        model = load_scorer(name, lambda own: SentenceTransformer(own, device=tools.device))
-        for pair in pairs:
-            prompt, text = model.encode(list(pair), normalize_embeddings=True, show_progress_bar=False)
-            yield float(prompt @ text)
+def _cosines(pairs: list[Inputs], tools: Tools) -> Iterator[float]:
+    from sentence_transformers import SentenceTransformer
 
-    pairs = {
-        cell: {i: (asked(row), found["text"]) for i, row, found in cell.answers() if asked(row)}
-        for cell in cells
-    }
-    wanted = [pair for own in pairs.values() for pair in own.values() if pair[1].strip()]
-    scores = tools.remembered("coherence", scorer_identity("coherence", name, cells), wanted, cosines)
-    for cell, own in pairs.items():
-        cell.add(COHERENCE, {index: scores.get(pair, 0.0) for index, pair in own.items()})
+    model = load_scorer(tools.scorers.embedding_model, SentenceTransformer, device=tools.device)
+    for pair in pairs:
+        prompt, text = model.encode(list(pair), normalize_embeddings=True, show_progress_bar=False)
+        yield float(prompt @ text)
 
 
 def mauve(cells: Sequence[Cell], tools: Tools) -> None:
-    texts = {
-        cell: {index: (row.reference, found["text"]) for index, row, found in cell.answers() if row.reference}
-        for cell in cells
-    }
-    if not (texts := {cell: own for cell, own in texts.items() if len(own) >= LEAST_CORPUS}):
+    """Add MAUVE, which says how alike a system's texts and the references are as whole sets."""
+    pairs: dict[Cell, dict[int, tuple[str, str]]] = {}
+    wanted: list[Inputs] = []
+    for cell in cells:
+        rows = {
+            index: (row.reference, prediction["text"])
+            for index, row, prediction in cell.answers()
+            if row.reference
+        }
+        if len(rows) >= LEAST_CORPUS:
+            pairs[cell] = rows
+            for human, written in rows.values():
+                wanted += [(human,), (written,)]
+    if not pairs:
         warn(f"MAUVE is left out: it needs {LEAST_CORPUS} rows or more with a reference.")
         return
-    if (fewest := min(map(len, texts.values()))) < STEADY_MAUVE_ROWS:
+    fewest = min(map(len, pairs.values()))
+    if fewest < STEADY_MAUVE_ROWS:
         warn(f"MAUVE is unsteady and too high on few rows. Its authors use thousands, not {fewest}.")
-    wanted = [(text,) for own in texts.values() for pair in own.values() for text in pair]
     settings = scorer_identity("MAUVE", tools.scorers.mauve_model, cells)
-    features = tools.remembered("mauve", settings, wanted, lambda missing: _features(missing, tools))
+    features = tools.remembered("mauve", settings, wanted, functools.partial(_features, tools=tools))
 
-    def statistic(own: dict[int, tuple[str, str]], rows: tuple[int, ...]) -> float:
-        if not any(own[row][1].strip() for row in rows):
+    def statistic(rows: dict[int, tuple[str, str]], sample: tuple[int, ...]) -> float:
+        references, answers = zip(*(rows[index] for index in sample), strict=True)
+        if not any(text.strip() for text in answers):
             return 0.0
-        return mauve_of(
-            *(np.array([features[own[row][side],] for row in rows], np.float32) for side in (0, 1))
-        )
+        human = np.array([features[text,] for text in references], np.float32)
+        written = np.array([features[text,] for text in answers], np.float32)
+        return mauve_of(human, written)
 
-    for cell, own in texts.items():
-        cell.columns[MAUVE] = Corpus(frozenset(own), functools.cache(functools.partial(statistic, own)))
+    for cell, rows in pairs.items():
+        cell.columns[MAUVE] = Corpus(frozenset(rows), functools.cache(functools.partial(statistic, rows)))
 
 
 def mauve_of(human: np.ndarray, written: np.ndarray) -> float:
+    """Return the MAUVE of two sets of texts, each given as [texts, features]."""
     from mauve import compute_mauve
 
     with _quiet_faiss():
@@ -104,13 +114,11 @@ def _features(texts: list[Inputs], tools: Tools) -> Iterator[list[float]]:
     """The last hidden state at each text's last token."""
     name = tools.scorers.mauve_model
     tokenizer = load_scorer(name, AutoTokenizer.from_pretrained)
-    model = load_scorer(name, lambda own: AutoModel.from_pretrained(own, dtype=torch.float32)).to(
-        tools.device
-    )
+    model = load_scorer(name, AutoModel.from_pretrained, dtype=torch.float32).to(tools.device).eval()
     for (text,) in texts:
         tokens = tokenizer.encode(text, truncation=True, max_length=MAUVE_TOKENS) or [tokenizer.eos_token_id]
         with torch.inference_mode():
-            states = model.eval()(torch.tensor([tokens], device=tools.device)).last_hidden_state
+            states = model(torch.tensor([tokens], device=tools.device)).last_hidden_state
         yield states[0, -1].tolist()
 
 
