@@ -2,11 +2,9 @@
 
 import hashlib
 import json
-import math
 import sys
-from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict, dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -14,26 +12,31 @@ from typing import Any
 
 import lm_eval
 import numpy as np
+import yaml
 from lm_eval.tasks import TaskManager
 
 from counterpoint.batch.identity import digest
 from counterpoint.datasets.output import Journal, json_line, write_text
 from counterpoint.datasets.rows import Row
-from counterpoint.errors import InputError, first_line, warn
+from counterpoint.errors import CounterpointError, InputError, first_line
 from counterpoint.evaluation.config import DataSettings, Evaluation, System
 from counterpoint.evaluation.folder import link_baselines, opened
+from counterpoint.evaluation.harness_metrics import add_metrics
 from counterpoint.evaluation.harness_model import CounterpointLM
-from counterpoint.evaluation.measures.scored import BITS_PER_BYTE
 from counterpoint.evaluation.results import Results, check_comparison
-from counterpoint.evaluation.runs import Cell, Dataset, Mean, Metric
+from counterpoint.evaluation.runs import Cell, Dataset
 from counterpoint.evaluation.systems import Stage, file_name, identity, in_loading_order, ready_systems
 from counterpoint.prompts.inline import read_delimiters
+from counterpoint.text_files import open_text
 
 Sample = dict[str, Any]
+"""One document of a task, with a system's response to it and its metrics."""
 
 
 @dataclass(frozen=True)
 class Harness:
+    """The lm-eval tasks to run, and the settings of `counterpoint harness` that they all share."""
+
     tasks: Sequence[str]
     include_path: str | None = None
     limit: int | None = None
@@ -45,79 +48,134 @@ class Harness:
 def plan_harness(
     tasks: Sequence[str], include_path: str | None, shared: DataSettings, systems: Sequence[System]
 ) -> Harness:
-    """Refuses settings that would have no effect, as a task words its own prompts."""
+    """Return what to run. A task words its own prompts, so a setting that would change them is refused."""
     unused = shared.model_dump(
         exclude_defaults=True, exclude={"path", "limit", "shots", "chat", "context_between"}
     )
     for system in systems:
-        unused |= system.model_dump(include={"template", "topic", "no_context"})
-    if name := next((name for name, value in unused.items() if value), None):
-        raise InputError(f"harness cannot apply {name} to lm-eval's tasks. Take it out of the YAML file.")
+        unused |= system.model_dump(include={"template", "topic", "no_context"}, exclude_none=True)
+    for name, value in unused.items():
+        if value:
+            raise InputError(f"harness cannot apply {name} to lm-eval's tasks. Take it out of the YAML file.")
     stems: dict[str, str] = {}
     for task in tasks:
-        if (twin := stems.setdefault(Path(task).stem.casefold(), task)) != task:
+        twin = stems.setdefault(Path(task).stem.casefold(), task)
+        if twin != task:
             raise InputError(f"{twin} and {task} would both be named {Path(task).stem}. Rename one.")
     return Harness(tasks, include_path, shared.limit, shared.shots, bool(shared.chat), shared.context_between)
 
 
 def run_harness(harness: Harness, evaluation: Evaluation, output: Path) -> Results:
+    """Run each task under each system, write the report into `output`, and return its results.
+
+    A task that a system has already finished in `output` is read from there.
+    """
     if evaluation.comparison.together:
         raise InputError("harness runs one system at a time. Take together out of the YAML file.")
     systems, baseline = ready_systems(evaluation)
     delimiters = [read_delimiters(text) for text in harness.context_between]
     # lm-eval prints, and stdout is for results.
     with opened(output) as folder, redirect_stdout(sys.stderr):
-        local = all(Path(name).is_file() for name in harness.tasks)
-        manager = TaskManager(include_path=harness.include_path, include_defaults=not local)
-        tasks = {name: _load(manager, name) for name in dict.fromkeys(harness.tasks)}
-        identities = {name: _task_identity(subtasks, harness.shots) for name, subtasks in tasks.items()}
-        stage, files = Stage(output), {}
+        manager, specs = _find_tasks(harness)
+        tasks = {name: _load(manager, spec) for name, spec in specs.items()}
+        files = {name: _prediction_files(name, loaded, harness, systems) for name, loaded in tasks.items()}
+
+        stage = Stage(output)
         for system in in_loading_order(systems):
             for name in tasks:
-                own = system.model_dump(include={"options", "mask_floor", "chat"})
-                shared = asdict(harness) | {"tasks": identities[name], "include_path": None}
-                stem = file_name(system.method, [identity(system), own, shared])
-                files[name, system.name] = file = Path("predictions") / Path(name).stem / f"{stem}.jsonl"
-                if not (output / file).exists():
-                    model = CounterpointLM(
-                        stage.load(system),
-                        system.method,
-                        context_between=delimiters,
-                        mask_floor=system.mask_floor,
-                        **system.options,
-                    )
-                    samples = _samples(model, harness, system, manager, name)
-                    write_text(output / file, b"".join(map(json_line, samples)).decode())
-                    del model
+                path = output / files[name][system.name]
+                if path.exists():
+                    continue
+                model = CounterpointLM(
+                    stage.load(system),
+                    system.method,
+                    context_between=delimiters,
+                    mask_floor=system.mask_floor,
+                    **system.options,
+                )
+                samples = _run_task(model, harness, system, manager, specs[name])
+                write_text(path, b"".join(map(json_line, samples)).decode())
+                del model
         stage.clear()
 
         cells = []
-        for name, subtasks in tasks.items():
-            saved = {system.name: list(Journal(output / files[name, system.name])) for system in systems}
+        for name, loaded in tasks.items():
+            saved = {system: list(Journal(output / file)) for system, file in files[name].items()}
             dataset = Dataset(Path(name).stem, "lm-eval", [_row(sample) for sample in saved[baseline.name]])
-            for system in systems:
-                cell = Cell(dataset, system, saved[system.name], files[name, system.name].as_posix())
-                _add_metrics(cell, subtasks)
-                cells.append(cell)
+            task_cells = [
+                Cell(dataset, system, saved[system.name], files[name][system.name]) for system in systems
+            ]
+            add_metrics(task_cells, loaded)
+            cells += task_cells
         link_baselines(cells, baseline)
         check_comparison(list(dict.fromkeys(cell.dataset for cell in cells)), evaluation.comparison)
-        settings = evaluation.model_dump(mode="json", include={"systems", "comparison"}) | {
-            "harness": asdict(harness)
-        }
-        return folder.publish(cells, baseline, evaluation.comparison, settings)
+        settings = evaluation.model_dump(mode="json", include={"systems", "comparison"})
+        return folder.publish(cells, baseline, evaluation.comparison, settings | {"harness": asdict(harness)})
+
+
+@contextmanager
+def _task_errors(action: str, name: str) -> Iterator[None]:
+    """A task holds templates and code, which can raise anything."""
+    try:
+        yield
+    except CounterpointError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"lm-eval cannot {action} the task {name}: {type(error).__name__}: {first_line(error)}"
+        ) from error
+
+
+def _find_tasks(harness: Harness) -> tuple[TaskManager, dict[str, str]]:
+    """A manager that knows the tasks, and for each of them what to ask the manager for."""
+    folders = [harness.include_path] if harness.include_path else []
+    specs = {name: name for name in harness.tasks}
+    files = [name for name in harness.tasks if Path(name).is_file()]
+    for name in files:
+        with _task_errors("load", name), open_text(Path(name), flag=None) as file:
+            group = yaml.load(file, yaml.BaseLoader).get("group")
+        # lm-eval loads a task from its path, but a group only by its name.
+        if isinstance(group, str):
+            specs[name] = group
+            folders.append(str(Path(name).parent))
+    # Indexing lm-eval's own tasks takes seconds, and a task's file needs none of them.
+    by_name = any(spec not in files for spec in specs.values())
+    return TaskManager(include_path=folders, include_defaults=by_name), specs
 
 
 def _load(manager: TaskManager, name: str) -> dict[str, Any]:
+    """The subtasks and groups of a task, if they can all be run."""
     if name not in manager.all_tasks and not Path(name).is_file():
         raise InputError(
             f"lm-eval has no task {name!r}. `lm-eval ls tasks` lists them, and --include-path adds yours."
         )
-    try:
-        return dict(manager.load([name])["tasks"])
-    except Exception as error:
-        raise InputError(
-            f"lm-eval cannot load the task {name}: {type(error).__name__}: {first_line(error)}"
-        ) from error
+    with _task_errors("load", name):
+        loaded = dict(manager.load([name]))
+    for subtask, task in loaded["tasks"].items():
+        if getattr(task, "UNSAFE_CODE", False):
+            raise InputError(
+                f"The task {subtask} is marked unsafe_code: it runs code that the model writes, which "
+                "harness does not do. In a sandbox, pass CounterpointLM to lm_eval.simple_evaluate with "
+                "confirm_run_unsafe_code=True."
+            )
+        if getattr(task, "MULTIMODAL", False):
+            raise InputError(f"The task {subtask} has images or audio, which are not read. Leave it out.")
+    return loaded
+
+
+def _prediction_files(
+    name: str, loaded: dict[str, Any], harness: Harness, systems: Sequence[System]
+) -> dict[str, str]:
+    """For each system's name, the file of its samples. That changes with all that decides them."""
+    with _task_errors("load", name):
+        shared = asdict(harness) | {"tasks": _task_identity(loaded["tasks"], harness.shots)}
+    shared["include_path"] = None
+    files = {}
+    for system in systems:
+        settings = system.model_dump(include={"options", "mask_floor", "chat"})
+        stem = file_name(system.method, [identity(system), settings, shared])
+        files[system.name] = f"predictions/{Path(name).stem}/{stem}.jsonl"
+    return files
 
 
 def _task_identity(subtasks: dict[str, Any], shots: int | None) -> str:
@@ -131,44 +189,49 @@ def _task_identity(subtasks: dict[str, Any], shots: int | None) -> str:
     return digest({name: described(task) for name, task in sorted(subtasks.items())})
 
 
-def _samples(
+def _run_task(
     model: CounterpointLM, harness: Harness, system: System, manager: TaskManager, name: str
 ) -> list[Sample]:
-    """One for each document, with the metrics of all of the task's filters."""
-    outcome = lm_eval.simple_evaluate(
-        model=model,
-        tasks=[name],
-        task_manager=manager,
-        num_fewshot=harness.shots,
-        limit=harness.limit,
-        apply_chat_template=harness.chat if system.chat is None else system.chat,
-        bootstrap_iters=0,
-    )
-    merged: dict[str, Sample] = {}
-    for subtask, samples in sorted(outcome["samples"].items()):
-        for sample in samples:
-            responses, key = sample["filtered_resps"], f"{subtask}/{sample['doc_id']}"
-            entry = {
-                "id": key,
-                "subtask": subtask,
-                "doc": sample["doc"],
-                "target": sample["target"],
-                "metrics": {},
-            }
-            entry["prompt"] = sample["arguments"][0][0]
-            if isinstance(responses[0], str):
-                entry["text"] = responses[0]
-            elif len(responses) > 1 and isinstance(responses[0], list | tuple):
-                entry["choices"] = [arguments[1] for arguments in sample["arguments"]]
-                entry["scores"] = [response[0] for response in responses]
-            suffix = "" if sample["filter"] == "none" else f",{sample['filter']}"
-            values = {name + suffix: sample[name] for name in sample["metrics"]}
-            plain = {
-                name: value.item() if isinstance(value, np.generic) else value
-                for name, value in values.items()
-            }
-            merged.setdefault(key, entry)["metrics"] |= plain
-    return list(merged.values())
+    """One sample for each document, with the metrics of all of the task's filters."""
+    with _task_errors("run", name):
+        outcome = lm_eval.simple_evaluate(
+            model=model,
+            tasks=[name],
+            task_manager=manager,
+            num_fewshot=harness.shots,
+            limit=harness.limit,
+            apply_chat_template=harness.chat if system.chat is None else system.chat,
+            bootstrap_iters=0,
+        )
+    samples: dict[str, Sample] = {}
+    for subtask, records in sorted(outcome["samples"].items()):
+        for record in records:
+            sample = _sample(subtask, record)
+            metrics = samples.setdefault(sample["id"], sample)["metrics"]
+            suffix = "" if record["filter"] == "none" else f",{record['filter']}"
+            for metric in record["metrics"]:
+                value = record[metric]
+                metrics[metric + suffix] = value.item() if isinstance(value, np.generic) else value
+    return list(samples.values())
+
+
+def _sample(subtask: str, record: dict[str, Any]) -> Sample:
+    """What is saved of lm-eval's record of one document, as yet without metrics."""
+    sample = {
+        "id": f"{subtask}/{record['doc_id']}",
+        "subtask": subtask,
+        "doc": record["doc"],
+        "target": record["target"],
+        "metrics": {},
+        "prompt": record["arguments"][0][0],
+    }
+    responses = record["filtered_resps"]
+    if isinstance(responses[0], str):
+        sample["text"] = responses[0]
+    elif len(responses) > 1 and isinstance(responses[0], list | tuple):
+        sample["choices"] = [arguments[1] for arguments in record["arguments"]]
+        sample["scores"] = [response[0] for response in responses]
+    return sample
 
 
 def _row(sample: Sample) -> Row:
@@ -178,25 +241,3 @@ def _row(sample: Sample) -> Row:
     return Row(
         sample["id"], sample["id"], question=sample["prompt"], choices=choices, answers=(gold,), cells=cells
     )
-
-
-def _add_metrics(cell: Cell, subtasks: dict[str, Any]) -> None:
-    columns: dict[str, dict[int, Any]] = defaultdict(dict)
-    for index, _, sample in cell.answers():
-        for name, value in sample["metrics"].items():
-            columns[name][index] = value
-    for name, values in columns.items():
-        bare = name.partition(",")[0]
-        task = next(task for task in subtasks.values() if bare in task.aggregation())
-        if bare == "bits_per_byte":
-            rates = {
-                index: -logprob / math.log(2) / size for index, (logprob, size) in values.items() if size
-            }
-            cell.columns[BITS_PER_BYTE] = Mean(rates, {index: size for index, (_, size) in values.items()})
-        elif getattr(task.aggregation()[bare], "__name__", "") == "mean":
-            fraction = bare.startswith(("acc", "exact_match", "em", "f1"))
-            cell.add(Metric(name, name, 1 if task.higher_is_better().get(bare) else -1, fraction), values)
-        else:
-            warn(
-                f"{name} of {cell.dataset.name} is not a mean over rows, so the paired report leaves it out."
-            )
