@@ -39,7 +39,7 @@ def test_each_method_follows_its_reference_alone_and_in_a_mixed_batch(kits, fami
 @pytest.mark.parametrize("spec", SCORING_SPECS)
 def test_sampling_draws_from_the_reference_candidates(kit, llm, spec):
     sampled = llm.generate(detailed(kit, spec, temperature=1.5, seed=3))
-    ref.assert_follows(sampled, references(kit)[spec], greedy=False)
+    ref.assert_follows(sampled, references(kit, sampling=True)[spec], greedy=False)
     assert sampled.token_ids != llm.generate(detailed(kit, spec)).token_ids
 
 
@@ -74,7 +74,7 @@ def test_the_reference_catches_a_divergence_in_bits_that_the_tokens_miss(kit, ll
     ("ran", "expected"),
     [
         ("cad:alpha=0.95", "cad"),
-        ("cd:amateur={amateur},amateur_temperature=0.95", "cd:amateur={amateur}"),
+        ("cd:amateur={amateur},amateur_temperature=0.55", "cd:amateur={amateur}"),
         ("cd:amateur={amateur},plausibility=0.05", "cd:amateur={amateur}"),
         ("lgcd:adapter={adapter},alpha=0.11", "lgcd:adapter={adapter}"),
         ("lgcd:adapter={adapter},candidates=101", "lgcd:adapter={adapter}"),

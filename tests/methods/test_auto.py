@@ -1,6 +1,7 @@
 """`auto`'s own promises. Its formula is held to the reference with every other method's."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from counterpoint import Auto
 from counterpoint.errors import CounterpointWarning
 from counterpoint.methods import Opening
 from counterpoint.methods.apply import apply_method
+from counterpoint.methods.auto import TEMPLATE_STEMS
 from counterpoint.prompts.templates import TEMPLATES
 
 TEXTS = ["<eos>", ".\n", " Orl", "orl", " the", ",", " Nile"]
@@ -21,7 +23,7 @@ SKEWED = [0.01, 0.01, 0.01, 0.01, 0.01, 0.01, 0.94]
 
 def judge(context, bare, state=None, **settings):
     method = Auto()
-    logits = [torch.tensor([own]).log() for own in (context, bare)]
+    logits = [torch.tensor([shares]).log() for shares in (context, bare)]
     states = [state or method.opening_state(OPENING)]
     return apply_method(method, logits, vocabulary_size=len(TEXTS), states=states, eos=(EOS,), **settings)
 
@@ -63,17 +65,28 @@ def test_a_banned_word_does_not_lift_the_endings(convinced):
         ("qa", "Who painted the chapel?", "Its PAINTER is unknown.", False),
         ("qa", "Кто расписал капеллу?", "Пчёлы делают мёд.", True),
         ("qa", "Кто расписал капеллу?", "Капелла стоит в Риме.", False),
+        ("qa", "Who painted the chapel?", "Капеллу расписал Микеланджело.", False),
+        ("qa", "Кто расписал капеллу?", "Michelangelo painted the chapel.", False),
+        ("qa", "这座教堂的壁画是谁画的", "米开朗基罗画了教堂的壁画", False),
+        ("qa", "この礼拝堂を描いたのは誰ですか", "ミケランジェロが礼拝堂を描いた", False),
+        ("qa", "ใครวาดภาพในโบสถ์", "มีเกลันเจโลวาดภาพในโบสถ์", False),
+        ("qa", "Who painted the chapel?", "\ufffd" * 30, False),
         ("qa", "Who is it?", "Bees make honey.", False),
         ("summary", "", "Bees make honey.", False),
         ("summary-short", "", "Bees make honey.", False),
     ],
 )
 def test_a_context_on_another_topic_needs_more_conflict_to_count(template, question, context, doubted):
-    prompts = [TEMPLATES[template].fill({"question": question, "context": own}) for own in (context, "N/A")]
-    state = Auto().opening_state(Opening([list(map(ord, own)) for own in prompts], chr))
+    prompts = [TEMPLATES[template].fill({"question": question, "context": text}) for text in (context, "N/A")]
+    state = Auto().opening_state(Opening([list(map(ord, prompt)) for prompt in prompts], chr))
     mild = [0.4, *[0.1] * 6]
     assert bool(judge(EVEN, mild, state).ruling.weight == 0) == doubted
     assert judge(EVEN, SKEWED, state).ruling.weight == judge(EVEN, SKEWED).ruling.weight
+
+
+def test_the_stems_that_name_no_topic_are_those_of_the_templates():
+    wording = " ".join(template.with_context for template in TEMPLATES.values())
+    assert set(re.findall(r"\b\w{5}", wording.lower())) == TEMPLATE_STEMS
 
 
 def test_a_contrast_prompt_is_taken_as_it_is(llm):

@@ -21,7 +21,7 @@ def test_either_order_parses_to_one_method_that_prints_as_its_spec():
 @pytest.mark.parametrize(
     ("both", "alone"),
     [
-        ("cad:alpha=0 + lgcd:adapter={adapter}", "lgcd:adapter={adapter}"),
+        ("cad:alpha=0,plausibility=0 + lgcd:adapter={adapter}", "lgcd:adapter={adapter}"),
         ("adacad + lgcd:adapter={adapter},threshold=0,candidates=1000", "adacad"),
         ("cad:plausibility=0.2 + lgcd:adapter={adapter},beta=0", "cad:plausibility=0.2"),
     ],

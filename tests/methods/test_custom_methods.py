@@ -41,8 +41,8 @@ def test_the_tutorials_method_batches_and_scores(kit, llm, file):
 
     load_methods(file)
     request = Request(QUESTION, context=CONTEXT, method="boost:alpha=2,plausibility=0.1")
-    own, _ = llm.generate([request, Request("Hi")], max_tokens=10, logprobs=5, trace=True)
-    ref.assert_follows(own, rule)
+    boosted, _ = llm.generate([request, Request("Hi")], max_tokens=10, logprobs=5, trace=True)
+    ref.assert_follows(boosted, rule)
     expected = ref.score(rule, kit.tokenizer.encode(" north", add_special_tokens=False))
     assert llm.score(request, [" north"]) == pytest.approx([expected], abs=1e-3)
     with pytest.raises(InputError, match="boost's alpha cannot be '-1'"):

@@ -10,10 +10,12 @@ numbers = st.floats(-1e38, 1e38)
 shares = st.floats(0, 1)
 texts = (st.text() | st.text(' ,=:+"\\a')).filter(str.strip)
 methods = st.one_of(
-    st.builds(CAD, alpha=numbers, plausibility=shares),
+    st.builds(CAD, alpha=numbers, plausibility=st.none() | st.just(0) | shares),
     st.builds(AdaCAD, floor=st.none() | shares),
     st.builds(ConfCD, irrelevant=st.none() | texts),
-    st.builds(CD, amateur=texts, amateur_window=st.none() | st.integers(1), beta=st.none() | numbers),
+    st.builds(
+        CD, amateur=texts, amateur_window=st.sampled_from([None, "all", 1, 9]), beta=st.none() | numbers
+    ),
     st.builds(LGCD, adapter=texts, threshold=shares | st.just("adaptive"), verify=st.booleans()),
     st.builds(LGCD, base=st.just("org/name"), rank=st.integers(1) | st.just("full")),
     st.builds(Proxy, expert=texts, anti=texts),
@@ -32,6 +34,7 @@ def test_a_method_prints_as_a_spec_that_parses_back(method):
         ("plain", Plain(), "plain"),
         ("cad:alpha=1.0", CAD(), "cad"),
         (" cad: alpha = 2 , plausibility=.1", CAD(alpha=2, plausibility=0.1), "cad:plausibility=0.1,alpha=2"),
+        ("cad:plausibility=0", CAD(plausibility=0), "cad:plausibility=0"),
         ("adacad:floor=0", AdaCAD(floor=0), "adacad:floor=0"),
         (r"lgcd:adapter=C:\a=b+c", LGCD(adapter=r"C:\a=b+c"), r"lgcd:adapter=C:\a=b+c"),
         ("cd:amateur=007", CD(amateur="007"), "cd:amateur=007"),
@@ -75,6 +78,7 @@ def test_a_path_can_stand_for_a_string(tmp_path):
         ("cd", "cd:amateur=MODEL"),
         ("cd:amateur=x,amateur_temperature=0", "greater than 0"),
         ("cd:amateur=x,amateur_window=1.5", "integer"),
+        ("cd:amateur=x,amateur_window=0", "greater than or equal to 1, or 'all'"),
         ("proxy:expert=x", "anti=MODEL"),
         ("lgcd:adapter=x,base=y", "not both"),
         ("lgcd:adapter=x,rank=8", "only with base=MODEL"),

@@ -138,7 +138,7 @@ def test_a_long_prompt_names_the_branch_and_both_lengths(narrow):
 def test_the_amateurs_window_counts_too(llm, tmp_path):
     method = f"cd:amateur={tiny.save(tmp_path, tiny.random_model('gpt2', n_positions=32))}"
     with pytest.raises(PromptTooLongError, match=r"amateur branch.* 41 tokens.* 32 tokens"):
-        llm.generate(prompt="x" * 40, method=method)
+        llm.generate(prompt="x" * 40, method=f"{method},amateur_window=all")
     cut_off = llm.generate(prompt="x" * 40, method=f"{method},amateur_window=20", ignore_eos=True)
     assert (len(cut_off.token_ids), cut_off.finish_reason) == (12, "length")
 

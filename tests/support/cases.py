@@ -16,8 +16,8 @@ def qa_prompt(context=CONTEXT):
     return f"{context} \n{references}\nQuestion: {QUESTION}\nAnswer:"
 
 
-def references(kit):
-    """{spec: rule}, for QUESTION about CONTEXT."""
+def references(kit, *, sampling=False):
+    """{spec: rule}, for QUESTION about CONTEXT. With `sampling`, contrasts have their default mask."""
     encode = kit.tokenizer.encode
     prompt = encode(qa_prompt())
     main, bare = ref.view(kit.model, prompt), ref.view(kit.model, encode(BARE))
@@ -28,28 +28,32 @@ def references(kit):
     def text_of(token):
         return kit.tokenizer.decode([token])
 
-    ours, theirs = ({text_of(token).strip().lower() for token in own} for own in (prompt, blank))
+    ours, theirs = ({text_of(token).strip().lower() for token in ids} for ids in (prompt, blank))
     words = {word for word in ours - theirs if any(letter.isalnum() for letter in word)}
     auto = main, ref.view(kit.model, blank), words, text_of
+
+    def masking(rule):
+        return ref.within_plausible(rule, main, 0.1) if sampling else rule
+
     return {
         "plain": ref.plain(main),
-        "cad": ref.cad(main, bare),
+        "cad": masking(ref.cad(main, bare)),
         "cad:alpha=2.5,plausibility=0.2": ref.cad(main, bare, 2.5, 0.2),
-        "adacad": ref.adacad(main, bare),
-        "adacad:floor=0.3": ref.adacad(main, bare, 0.3),
-        "confcd": ref.confcd(main, bare),
-        'confcd:irrelevant="Cats, mostly."': ref.confcd(main, bare, irrelevant),
-        "coiecd": ref.coiecd(main, bare),
-        "coiecd:ratio=0.5,alpha=0.5": ref.coiecd(main, bare, 0.5, 0.5),
-        "arr": ref.arr(main, bare),
-        "auto": ref.auto(*auto),
-        "auto:alpha=1,copy=0.5,relevance=2,doubt=0.05": ref.auto(*auto, 1, 0.5, 2, 0.05),
-        "cd:amateur={amateur}": ref.cd(main, amateur),
-        "cd:amateur={amateur},amateur_temperature=0.5,amateur_window=1,plausibility=0.3": ref.cd(
-            main, ref.view(kit.amateur, prompt[-1:]), 0.3, 0.5
+        "adacad": masking(ref.adacad(main, bare)),
+        "adacad:floor=0.3": masking(ref.adacad(main, bare, 0.3)),
+        "confcd": masking(ref.confcd(main, bare)),
+        'confcd:irrelevant="Cats, mostly."': masking(ref.confcd(main, bare, irrelevant)),
+        "coiecd": masking(ref.coiecd(main, bare)),
+        "coiecd:ratio=0.5,alpha=0.5": masking(ref.coiecd(main, bare, 0.5, 0.5)),
+        "arr": masking(ref.arr(main, bare)),
+        "auto": masking(ref.auto(*auto)),
+        "auto:alpha=1,copy=0.5,relevance=2,doubt=0.05": masking(ref.auto(*auto, 1, 0.5, 2, 0.05)),
+        "cd:amateur={amateur}": ref.cd(main, ref.view(kit.amateur, prompt[-1:]), temperature=0.5),
+        "cd:amateur={amateur},amateur_temperature=1,amateur_window=all,plausibility=0.3": ref.cd(
+            main, amateur, 0.3
         ),
         "cd:amateur={amateur},beta=0.5": ref.cd(main, amateur, beta=0.5),
-        "proxy:expert={base},anti={amateur},alpha=0.7": ref.proxy(main, base, amateur, 0.7),
+        "proxy:expert={base},anti={amateur},alpha=0.7": masking(ref.proxy(main, base, amateur, 0.7)),
         "lgcd:adapter={adapter}": ref.lgcd(main, back),
         "lgcd:adapter={adapter},threshold=0.25,alpha=0.5,beta=2,candidates=5": ref.lgcd(
             main, back, 0.25, 0.5, 2, 5
@@ -65,7 +69,7 @@ def references(kit):
         "lgcd:base={base},rank=full": ref.lgcd(main, base),
         "lgcd:base=self": ref.lgcd(main, main),
         "adacad + lgcd:adapter={adapter},threshold=0.4": ref.combined(
-            ref.adacad(main, bare), back, threshold=0.4
+            masking(ref.adacad(main, bare)), back, threshold=0.4
         ),
         'dola:layers="0,1"': ref.dola(kit.model, prompt, [0, 1]),
         "contrastive-search": ref.contrastive_search(kit.model, prompt),

@@ -56,6 +56,10 @@ def plain(main):
     return lambda written: Next(logp := main(written), plausible(logp, 0))
 
 
+def within_plausible(rule, main, ratio):
+    return lambda written: rule(written)._replace(keep=plausible(main(written), ratio))
+
+
 def weighted(context, bare, weigh, plausibility=0.0):
     def rule(written):
         l_c, l_0 = context(written), bare(written)

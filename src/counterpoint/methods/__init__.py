@@ -1,4 +1,7 @@
-"""Decoding methods. Nothing here calls a model or owns a cache."""
+"""Decoding methods: the built-in ones, and the classes for writing another.
+
+Nothing here calls a model or owns a cache.
+"""
 
 from counterpoint.methods.adacad import AdaCAD
 from counterpoint.methods.arr import ARR

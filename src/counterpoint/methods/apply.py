@@ -1,8 +1,8 @@
-"""Takes a method from raw logits to scores, so that no rule has to deal with bans or infinities."""
+"""Applies a method to raw logits. Bans and infinities are dealt with here, so that no rule has to."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from counterpoint.errors import GenerationError
-from counterpoint.methods.base import Method, Ruling, Step
+from counterpoint.methods.base import Contrast, Method, Ruling, Step
+from counterpoint.methods.maths import plausible
 
 # Stands in for minus infinity: its exponential is exactly 0, and differences of it are not NaN.
 LOWEST_LOGPROB = -1e4
@@ -19,7 +20,7 @@ LOWEST_LOGPROB = -1e4
 
 @dataclass(frozen=True)
 class Verdict:
-    """A method's view of some rows."""
+    """The result of a method on some rows: what its rule was given, what it returned, and the mask."""
 
     method: Method
     step: Step
@@ -27,14 +28,16 @@ class Verdict:
 
     @cached_property
     def candidates(self) -> Tensor:
-        return self.method.mask(self.step, self.ruling) & self.step.allowed
+        """A boolean [rows, vocabulary]: the tokens that may be chosen."""
+        return run_mask(self.method, self.step, self.ruling)
 
     @cached_property
     def scores(self) -> Tensor:
-        """[rows, vocabulary], at minus infinity outside the candidates."""
+        """The rule's [rows, vocabulary] scores, at minus infinity outside the candidates."""
         return torch.where(self.candidates, self.ruling.scores, -math.inf)
 
     def state(self, row: int) -> Any:
+        """Return the method's state after this row's token."""
         states = self.step.states if self.ruling.states is None else self.ruling.states
         return states[row]
 
@@ -49,7 +52,11 @@ def apply_method(
     exits: Sequence[Tensor] = (),
     states: Sequence[Any] | None = None,
 ) -> Verdict:
-    """`logits` has one [rows, head size] tensor for each branch, and `banned` token ids for each row."""
+    """Run a method's rule on `logits`, which has one [rows, head size] tensor for each branch.
+
+    Ids from `vocabulary_size` up are banned in every row, and `banned` lists more ids for each row. `exits`
+    are the logits of early layers. `eos` and `states` go into the `Step` as they are.
+    """
     main = logits[0]
     width = max(branch.shape[-1] for branch in logits)
 
@@ -63,17 +70,57 @@ def apply_method(
     allowed[:, vocabulary_size:] = False
     for row, tokens in enumerate(banned):
         if len(tokens):
-            allowed[row].index_fill_(
-                0, torch.as_tensor(tokens).to(main.device, non_blocking=main.is_cuda), False
-            )
+            indices = torch.as_tensor(tokens).to(main.device, non_blocking=main.is_cuda)
+            allowed[row].index_fill_(0, indices, False)
     step = Step(logprobs, allowed, eos, tuple(map(normalise, exits)), states or [None] * len(main))
+    return Verdict(method, step, run_rule(method, step))
+
+
+def run_rule(method: Method, step: Step) -> Ruling:
+    """Call the method's rule, and check its result. A user's rule gets copies that it may change in place."""
+    if not _is_built_in(method):
+        method, step = _with_numeric_plausibility(method), _copied(step)
     ruling = method.rule(step)
-    if not isinstance(ruling, Ruling) or ruling.scores.shape != allowed.shape:
+    if not isinstance(ruling, Ruling) or ruling.scores.shape != step.allowed.shape:
         raise GenerationError(f"{method.name}'s rule must return a Ruling with [rows, vocabulary] scores.")
-    return Verdict(method, step, ruling)
+    return ruling
+
+
+def run_mask(method: Method, step: Step, ruling: Ruling) -> Tensor:
+    """Return the method's candidates as a boolean [rows, vocabulary], with no banned token among them.
+
+    `plausibility` holds even in a user's `Contrast` whose `mask` does not apply it.
+    """
+    if _is_built_in(method) or type(method).mask in (Method.mask, Contrast.mask):
+        return method.mask(step, ruling) & step.allowed
+    candidates = _with_numeric_plausibility(method).mask(_copied(step), ruling) & step.allowed
+    if isinstance(method, Contrast) and method.plausibility:
+        return plausible(step.logprobs[0], method.plausibility, candidates)
+    return candidates
+
+
+def _is_built_in(method: Method) -> bool:
+    return type(method).__module__.startswith("counterpoint.")
+
+
+def _with_numeric_plausibility(method: Method) -> Method:
+    """So that a user's code can compute with `self.plausibility`, which is `None` while unset."""
+    if isinstance(method, Contrast) and method.plausibility is None:
+        return method.with_plausibility(0.0)
+    return method
+
+
+def _copied(step: Step) -> Step:
+    return replace(
+        step,
+        logprobs=tuple(branch.clone() for branch in step.logprobs),
+        allowed=step.allowed.clone(),
+        exits=tuple(layer.clone() for layer in step.exits),
+    )
 
 
 def no_finite_score(method: Method) -> GenerationError:
+    """Return the error for a row in which no token can be chosen."""
     return GenerationError(
         f"{method.name} left no token with a finite score. Either every token is banned, or the model or "
         "the rule overflowed: try dtype float32 or bfloat16, or a smaller weight."

@@ -1,3 +1,5 @@
+"""ARR: a context contrast whose sign follows the more confident branch."""
+
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +15,7 @@ class ARR(ContextContrast):
     name = "arr"
 
     def rule(self, step: Step) -> Ruling:
+        """Move towards the more confident branch, by their divergence in bits."""
         with_context, without = step.logprobs
         conflict = jsd(with_context, without) / LN2
         # The paper's t is 1 + weight.

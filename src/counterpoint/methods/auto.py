@@ -1,3 +1,6 @@
+"""`auto`: a context contrast with a bonus for copying, which acts only once the context has mattered."""
+
+import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,18 +12,32 @@ from torch import Tensor
 from counterpoint.methods.apply import LOWEST_LOGPROB
 from counterpoint.methods.base import Branch, ContextContrast, Opening, Ruling, Step, option
 from counterpoint.methods.maths import jsd
-from counterpoint.prompts.templates import TEMPLATES
 
+# Only this many of the main branch's best tokens are raised.
 CANDIDATES = 24
 STAND_IN = "N/A"
 # A word's first five letters. Shorter words mostly say nothing of a topic.
-_STEM = regex.compile(r"\b\w{5}")
+STEM_LETTERS = 5
+_STEM = regex.compile(rf"\b\w{{{STEM_LETTERS}}}")
+# The stems in the built-in prompt templates, which say nothing of a topic either.
+TEMPLATE_STEMS = frozenset(
+    {"above", "answe", "conte", "docum", "focus", "follo", "lengt", "liste", "provi"}
+    | {"quest", "refer", "sente", "shoul", "summa", "three", "topic", "using", "words"}
+)
+# What a token that holds part of a character decodes to.
+_PARTIAL = "\N{REPLACEMENT CHARACTER}"
+# Stems are no words in these scripts, which have no spaces or very short words. Unicode names them so.
+_SCRIPTS_WITHOUT_STEMS = frozenset(
+    {"CJK", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN", "REPLACEMENT"}
+)
 
 
 @dataclass(frozen=True)
 class _Progress:
+    """`auto`'s state for one sequence."""
+
     words: frozenset[str]
-    """Those that the context brings to the prompt."""
+    """The tokens, lower-cased and stripped, that the context brings to the prompt."""
     text_of: Callable[[int], str]
     off_topic: bool
     conflict: float | None = None
@@ -39,16 +56,19 @@ class Auto(ContextContrast):
     doubt: float = option(0.1, "Taken off that JSD if the context shares no word with the question.", ge=0)
 
     def branches(self) -> tuple[Branch, ...]:
+        """Return the prompt with its context, and the same prompt with a stand-in for it."""
         # A prompt of another shape would make the contrast favour the template's own words.
         return Branch(), Branch("context-free", context=False, stand_in=STAND_IN)
 
     def opening_state(self, opening: Opening) -> _Progress:
-        prompts = [[opening.text_of(token) for token in own] for own in opening.prompts]
-        ours, theirs = (set(map(_word, own)) for own in prompts)
-        words = frozenset(word for word in ours - theirs if any(map(str.isalnum, word)))
-        return _Progress(words, opening.text_of, _off_topic(*map("".join, prompts)))
+        """Find the words that the context adds to the prompt, and whether it is off topic."""
+        with_context, without = (list(map(opening.text_of, prompt)) for prompt in opening.prompts)
+        added = set(map(_word, with_context)) - set(map(_word, without))
+        words = frozenset(word for word in added if any(map(str.isalnum, word)))
+        return _Progress(words, opening.text_of, _off_topic("".join(with_context), "".join(without)))
 
     def rule(self, step: Step) -> Ruling:
+        """Raise the best tokens that the context favours or holds, as far as the context is trusted."""
         with_context, without = step.logprobs
         divergence = jsd(with_context, without)
         states = [
@@ -82,23 +102,38 @@ def _stems(text: str) -> Counter[str]:
     return Counter(_STEM.findall(text.lower()))
 
 
-_TEMPLATE_STEMS = frozenset(_stems(" ".join(template.with_context for template in TEMPLATES.values())))
-
-
 def _off_topic(prompt: str, without_context: str) -> bool:
-    """Whether the prompt has words of its own beside the context, and the context has none of them."""
+    """Whether the question's words can be compared with the context's, and the context has none of them."""
     around = _stems(without_context)
-    asked = around.keys() - _TEMPLATE_STEMS
-    return bool(asked) and asked.isdisjoint(_stems(prompt) - around)
+    asked = around.keys() - TEMPLATE_STEMS
+    if not asked or not asked.isdisjoint(_stems(prompt) - around):
+        return False
+    outside = Counter(without_context)
+    in_context = _letters_by_script(Counter(prompt) - outside)
+    context_script = max(in_context, key=in_context.__getitem__, default="LATIN")
+    # Templates are in Latin letters, so a word's worth of any other script is the question's.
+    in_question = _letters_by_script(outside)
+    in_question["LATIN"] = STEM_LETTERS - 1
+    question_script = max(in_question, key=lambda script: (in_question[script], script == "LATIN"))
+    return context_script == question_script and context_script not in _SCRIPTS_WITHOUT_STEMS
+
+
+def _letters_by_script(characters: Counter[str]) -> Counter[str]:
+    scripts: Counter[str] = Counter()
+    for character, count in characters.items():
+        if character.isalpha() or character == _PARTIAL:
+            scripts[unicodedata.name(character, "").partition(" ")[0]] += count
+    return scripts
 
 
 def _classify(step: Step, tokens: Tensor) -> tuple[Tensor, ...]:
-    """[rows, candidates] twice: the words of the context, and the ends of a text or line that has begun."""
+    """Two boolean [rows, candidates]: the context's words, and the ends of a text or line that has begun."""
 
     def kinds(state: _Progress, token: int) -> tuple[bool, bool]:
         text = state.text_of(token)
         return _word(text) in state.words, state.conflict is not None and (token in step.eos or "\n" in text)
 
-    rows = zip(step.states, tokens.tolist(), strict=True)
-    found = [[kinds(state, token) for token in own] for state, own in rows]
+    found = []
+    for state, candidates in zip(step.states, tokens.tolist(), strict=True):
+        found.append([kinds(state, token) for token in candidates])
     return torch.tensor(found, device=tokens.device).unbind(-1)

@@ -1,7 +1,12 @@
-"""What a method is: options, the branches that it needs, and a rule over their log-probabilities."""
+"""The classes that define a decoding method.
+
+A method has options (its fields), branches (the prompts and weights that the engine runs for it) and a rule,
+which turns the branches' next-token log-probabilities into scores.
+"""
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 import typing
@@ -20,17 +25,25 @@ from counterpoint.methods.maths import plausible
 from counterpoint.methods.syntax import write_spec
 
 T = TypeVar("T")
+# Which matrices an extracted adapter covers: feed-forward, query and value, or every linear layer.
 Scope = Literal["ffn", "qv", "all"]
+
+# Sampling with no mask can draw a token that every branch finds absurd.
+SAMPLING_PLAUSIBILITY = 0.1
 
 
 def option(default: T, help: str, **limits: Any) -> T:
-    """Declares a method's option. `limits` are pydantic's: `ge`, `gt`, `le`, `lt`, `min_length`."""
+    """Declare a field of a method as an option.
+
+    `help` is what `counterpoint methods` prints. `limits` are pydantic's: `ge`, `gt`, `le`, `lt` and
+    `min_length`.
+    """
     return field(default=default, metadata={"help": help, "limits": limits})
 
 
 @dataclass(frozen=True)
 class AdapterFolder:
-    """An adapter that `extract` wrote."""
+    """The adapter that `extract` wrote to `path`. With `verify`, it must have been made for this model."""
 
     path: str
     verify: bool = True
@@ -38,7 +51,7 @@ class AdapterFolder:
 
 @dataclass(frozen=True)
 class ExtractedFrom:
-    """An adapter towards `base`, extracted on first use."""
+    """An adapter that moves the model towards `base`. It is extracted on first use, and cached."""
 
     base: str
     rank: int
@@ -47,18 +60,22 @@ class ExtractedFrom:
 
 @dataclass(frozen=True)
 class ServedAdapterOff:
-    """The served model is a PEFT adapter on a base, and this is the base."""
+    """The base under a model that is itself a PEFT adapter: the same weights, with that adapter off."""
 
 
 @dataclass(frozen=True)
 class Branch:
-    """One view of the text being written: a prompt and a set of weights. The default is the main view."""
+    """A prompt and a set of weights that read the text being written.
+
+    Every branch receives the same generated tokens. `Branch()` is the request's prompt on the main model.
+    """
 
     name: str = "main"
+    """What traces and error messages call it."""
     context: bool | str = True
     """Whether the prompt has the request's context, or a passage to put in its place."""
     stand_in: str = ""
-    """What a prompt with no context has in its place. A request's own `contrast_prompt` is left as it is."""
+    """The text that stands where a dropped context stood. A request's `contrast_prompt` is left as it is."""
     window: int | None = None
     """Keep only this many of the prompt's last tokens."""
     model: str | None = None
@@ -66,6 +83,7 @@ class Branch:
     own_template: bool = False
     """Build the prompt with that model's chat template, not the main model's."""
     adapter: AdapterFolder | ExtractedFrom | ServedAdapterOff | None = None
+    """An adapter to run the main model with."""
     borrows_cache: bool = False
     """Read the main branch's keys and values, and compute only the current token."""
     exits: tuple[int, ...] = ()
@@ -74,26 +92,32 @@ class Branch:
 
 @dataclass(frozen=True)
 class Setting:
-    """What a method may know of a request and its model before any work starts."""
+    """The facts about a request and its model that `Method.prepare` is given."""
 
     layers: int
+    """How many layers the model has."""
     tied_embeddings: bool = False
+    """Whether the output head shares the embedding's weights."""
     serves_adapter: bool = False
+    """Whether the model is a PEFT adapter on a base."""
     summary: bool = False
+    """Whether the request's template asks for a summary."""
     scoring: bool = False
+    """Whether given text is scored, and none generated."""
     sampling: bool = False
+    """Whether tokens are sampled, at a temperature above 0."""
 
 
 @dataclass(frozen=True)
 class Opening:
-    """What a method may know of a text before its first token."""
+    """The facts about a sequence, before its first token, that `Method.opening_state` is given."""
 
     prompts: Sequence[Sequence[int]]
-    """One for each branch."""
+    """The prompt's token ids, for each branch."""
     text_of: Callable[[int], str]
-    """A token's text, with any space before it."""
+    """Gives a token's text, with any space before it."""
     logprobs: Tensor | None = None
-    """When scoring: the main branch's, at the prompt's last `prompt_history` positions."""
+    """When scoring: the main branch's log-probabilities at the prompt's last `prompt_history` positions."""
 
 
 @dataclass(frozen=True)
@@ -109,17 +133,19 @@ class Step:
     exits: tuple[Tensor, ...] = ()
     """Log-probabilities at each of the main branch's `exits`."""
     states: Sequence[Any] = ()
-    """One for each row."""
+    """The method's state for each row."""
 
 
 @dataclass(frozen=True)
 class Ruling:
-    """A rule's outputs. Everything but `scores` and `states` is for the trace."""
+    """A rule's outputs. `weight`, `gate` and `rival` only go into the trace."""
 
     scores: Tensor
     """[rows, vocabulary], with no candidate mask."""
     weight: Tensor | float | None = None
+    """How strongly the contrast acted: one number, or one for each row."""
     gate: Tensor | None = None
+    """[rows]: where a gated method consulted its second branch."""
     rival: Tensor | None = None
     """The log-probabilities that the main branch was set against, if not the second branch's."""
     states: Sequence[Any] | None = None
@@ -128,16 +154,21 @@ class Ruling:
 
 @dataclass(frozen=True, kw_only=True)
 class Method(ABC):
-    """A way to score the next token. Subclasses are frozen dataclasses whose fields are the options."""
+    """A way to score the next token.
+
+    A subclass is a frozen dataclass whose fields are its options. It sets `name` and defines `rule`.
+    `str(method)` is its spec, such as `cad:alpha=0.5`.
+    """
 
     name: ClassVar[str]
     rival_drafts: ClassVar[bool] = False
-    """Whether the second branch is a small model whose best token is worth trying as a draft."""
+    """Whether the second branch is a small model that can draft tokens for speculative decoding."""
 
     def __post_init__(self) -> None:
         for name, validator in _validators(type(self)).items():
             given = getattr(self, name)
-            given = os.fspath(given) if isinstance(given, os.PathLike) else given
+            if isinstance(given, os.PathLike):
+                given = os.fspath(given)
             try:
                 object.__setattr__(self, name, validator.validate_python(given))
             except ValidationError as error:
@@ -148,29 +179,32 @@ class Method(ABC):
         return write_spec(self.name, {name: getattr(self, name) for name in changed})
 
     def prepare(self, setting: Setting) -> Self:
-        """Settles the defaults that depend on the setting, or refuses it."""
+        """Return this method with the defaults that depend on `setting` filled in, or raise `InputError`."""
         return self
 
     def branches(self) -> tuple[Branch, ...]:
-        """The views to compute, the main one first."""
+        """Return the branches that the engine must run, the main one first."""
         return (Branch(),)
 
     @abstractmethod
-    def rule(self, step: Step) -> Ruling: ...
+    def rule(self, step: Step) -> Ruling:
+        """Score every token of the vocabulary, for each row of `step`."""
 
     def mask(self, step: Step, ruling: Ruling) -> Tensor:
-        """[rows, vocabulary]: the candidates, which are among `step.allowed`."""
+        """Return the tokens that may be chosen, as a boolean [rows, vocabulary] within `step.allowed`."""
         return step.allowed
 
     def settled(self, ruling: Ruling, candidates: Tensor) -> Tensor:
-        """[rows]: where the second branch can change neither the choice nor the state, and so need not run.
+        """Return a boolean [rows]: where the second branch can change neither the choice nor the state.
 
-        The arguments come from a step in which the main branch stood in for the second.
+        The engine skips that branch's forward pass there. `ruling` and `candidates` come from a step in
+        which the main branch stood in for the second.
         """
         return candidates.new_zeros(len(candidates))
 
     @property
     def can_settle(self) -> bool:
+        """Whether the class defines `settled`, so that its second branch may sometimes be skipped."""
         return type(self).settled is not Method.settled
 
     @property
@@ -179,26 +213,40 @@ class Method(ABC):
         return 0
 
     def initial_state(self, prompt_logprobs: Tensor | None) -> Any:
-        """A sequence's first state, or `None` for a rule that keeps none. States are immutable."""
+        """Return a sequence's first state, which must be immutable, or `None` if the rule keeps none.
+
+        `prompt_logprobs` is `Opening.logprobs`.
+        """
         return None
 
     def opening_state(self, opening: Opening) -> Any:
-        """Takes the place of `initial_state` in a rule that reads the prompts."""
+        """Return a sequence's first state. Define this in place of `initial_state` to read the prompts."""
         return self.initial_state(opening.logprobs)
 
 
-def plausibility_option(default: float) -> float:
-    return option(default, "Keep tokens at least this likely, as a share of the likeliest.", ge=0, le=1)
+def plausibility_option(default: T) -> T:
+    """Declare the `plausibility` option with this default."""
+    help = "Keep tokens at least this likely, as a share of the likeliest."
+    if default is None:
+        help += f" {SAMPLING_PLAUSIBILITY} when sampling, else 0."
+    return option(default, help, ge=0, le=1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Contrast(Method):
-    """A method that contrasts views, and so takes a plausibility constraint."""
+    """A method that sets branches against each other, among the tokens that the main one finds plausible."""
 
-    plausibility: float = plausibility_option(0.0)
+    plausibility: float | None = plausibility_option(None)
 
     def mask(self, step: Step, ruling: Ruling) -> Tensor:
-        return plausible(step.logprobs[0], self.plausibility, step.allowed)
+        """Keep the tokens that the main branch finds at least `plausibility` times as likely as its best."""
+        return plausible(step.logprobs[0], self.plausibility or 0, step.allowed)
+
+    def with_plausibility(self, ratio: float | None) -> Self:
+        """Return a copy with this `plausibility`, without running a subclass's `__post_init__` again."""
+        changed = copy.copy(self)
+        object.__setattr__(changed, "plausibility", ratio)
+        return changed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -206,6 +254,7 @@ class ContextContrast(Contrast):
     """A contrast between the prompt with its context and the same prompt without it."""
 
     def branches(self) -> tuple[Branch, ...]:
+        """Return the branch with the context, then the one without."""
         return Branch(), Branch("context-free", context=False)
 
 
@@ -215,7 +264,7 @@ class Lookahead(Method):
 
     @abstractmethod
     def rank(self, probabilities: Tensor, candidates: Tensor, history: Tensor) -> Tensor:
-        """Scores candidates from their probabilities [k] and last hidden states [k, hidden].
+        """Score k candidates from their `probabilities` [k] and last hidden states `candidates` [k, hidden].
 
         `history` [positions, hidden] holds the last hidden states of the prompt and the output.
         """
@@ -226,7 +275,24 @@ class Lookahead(Method):
         """How many candidates are run at each step."""
 
 
+def prepare_method(method: Method, setting: Setting) -> Method:
+    """Return the method that runs for a request, with every default that depends on `setting` filled in.
+
+    The mask for sampling is set here and not in `Contrast.prepare`, which a subclass may replace.
+    """
+    method = method.prepare(setting)
+    if not isinstance(method, Contrast) or type(method).plausibility is not None:
+        return method
+    if setting.sampling and method.plausibility is None:
+        return method.with_plausibility(SAMPLING_PLAUSIBILITY)
+    if not setting.sampling and method.plausibility == 0:
+        # It is the default here, so the two spellings give one spec and share a batch.
+        return method.with_plausibility(None)
+    return method
+
+
 def needs_hidden_states(method: Method, branches: Sequence[Branch]) -> bool:
+    """Whether the model must return hidden states, and not only logits, for this method's `branches`."""
     return isinstance(method, Lookahead) or any(branch.exits for branch in branches)
 
 
@@ -238,17 +304,11 @@ def _within_float32(value: object) -> object:
 
 @functools.cache
 def _validators(kind: type[Method]) -> dict[str, TypeAdapter[Any]]:
+    """One validator for each option, made from its annotation and its limits."""
     hints = typing.get_type_hints(kind, include_extras=True)
-    config = ConfigDict(allow_inf_nan=False)
-    limited: dict[str, Any] = {
-        item.name: typing.Annotated[
-            hints[item.name], Field(**item.metadata.get("limits", {})), AfterValidator(_within_float32)
-        ]
-        for item in fields(kind)
-    }
-    return {name: TypeAdapter(hint, config=config) for name, hint in limited.items()}
-
-
-def prepare_method(method: Method, setting: Setting) -> Method:
-    """The method as it will run, with its defaults settled for this model and request."""
-    return method.prepare(setting)
+    validators = {}
+    for item in fields(kind):
+        limits = Field(**item.metadata.get("limits", {}))
+        limited: Any = typing.Annotated[hints[item.name], limits, AfterValidator(_within_float32)]
+        validators[item.name] = TypeAdapter(limited, config=ConfigDict(allow_inf_nan=False))
+    return validators

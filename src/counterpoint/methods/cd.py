@@ -1,7 +1,11 @@
+"""Contrastive Decoding: a large model (the expert) against a small one (the amateur)."""
+
 import math
 from dataclasses import dataclass
+from typing import Annotated, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from counterpoint.errors import InputError
@@ -18,8 +22,12 @@ class CD(Contrast):
 
     plausibility: float = plausibility_option(0.1)
     amateur: str = option("", "The small model: a hub id or a folder. Required.")
-    amateur_temperature: float = option(1.0, "Applied to the amateur before the contrast.", gt=0)
-    amateur_window: int | None = option(None, "Show the amateur only this many prompt tokens.", ge=1)
+    amateur_temperature: float | None = option(
+        None, "Applied to the amateur before the contrast: 0.5, or 1 with beta.", gt=0
+    )
+    amateur_window: Annotated[int, Field(ge=1)] | Literal["all"] | None = option(
+        None, "How many of the prompt's last tokens the amateur reads: 1, or `all` with beta."
+    )
     beta: float | None = option(None, "Use O'Brien and Lewis's form with this weight. They use 0.5.")
 
     def __post_init__(self) -> None:
@@ -28,17 +36,23 @@ class CD(Contrast):
             raise InputError("cd needs a small model to contrast with. Write cd:amateur=MODEL.")
 
     def branches(self) -> tuple[Branch, ...]:
-        return Branch("expert"), Branch("amateur", model=self.amateur, window=self.amateur_window)
+        """Return the expert, and the amateur with its part of the prompt."""
+        window = self.amateur_window or (1 if self.beta is None else "all")
+        amateur = Branch("amateur", model=self.amateur, window=None if window == "all" else window)
+        return Branch("expert"), amateur
 
     def rule(self, step: Step) -> Ruling:
+        """Subtract the amateur from the expert, or with `beta` extrapolate away from it."""
         expert, amateur = step.logprobs
-        if self.amateur_temperature != 1:
-            amateur = (amateur / self.amateur_temperature).log_softmax(-1)
+        temperature = self.amateur_temperature or (0.5 if self.beta is None else 1.0)
+        if temperature != 1:
+            amateur = (amateur / temperature).log_softmax(-1)
         if self.beta is None:
             return Ruling(expert - amateur, weight=1.0)
         return Ruling(extrapolate(expert, amateur, self.beta), weight=self.beta)
 
     def mask(self, step: Step, ruling: Ruling) -> Tensor:
+        """Keep the expert's plausible tokens, or only its EOS where that is its best token."""
         candidates = super().mask(step, ruling)
         if not step.eos:
             return candidates
@@ -48,4 +62,5 @@ class CD(Contrast):
         return torch.where(ends, torch.zeros_like(candidates).scatter_(-1, best, True), candidates)
 
     def settled(self, ruling: Ruling, candidates: Tensor) -> Tensor:
+        """Mark the rows with a single candidate, which the amateur cannot change."""
         return candidates.sum(-1) == 1

@@ -1,3 +1,5 @@
+"""COIECD: context-aware decoding for the head and the tail of the distribution only."""
+
 import math
 from dataclasses import dataclass
 
@@ -16,6 +18,7 @@ class COIECD(ContextContrast):
     alpha: float = option(1.0, "The weight of the contrast. The papers use 0.5 for summaries.")
 
     def rule(self, step: Step) -> Ruling:
+        """Add the contrast to the main branch in the head and tail, and to the context-free one elsewhere."""
         with_context, without = step.logprobs
         margin = -math.log(self.ratio)
         head = with_context > with_context.amax(-1, keepdim=True) - margin

@@ -1,3 +1,5 @@
+"""Two methods in one, written `adacad + lgcd:base=MODEL`."""
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,8 +9,17 @@ import torch
 from torch import Tensor
 
 from counterpoint.errors import InputError
-from counterpoint.methods.apply import LOWEST_LOGPROB
-from counterpoint.methods.base import Branch, ContextContrast, Method, Opening, Ruling, Setting, Step
+from counterpoint.methods.apply import LOWEST_LOGPROB, run_mask, run_rule
+from counterpoint.methods.base import (
+    Branch,
+    ContextContrast,
+    Method,
+    Opening,
+    Ruling,
+    Setting,
+    Step,
+    prepare_method,
+)
 from counterpoint.methods.lgcd import LGCD
 from counterpoint.methods.maths import confidence
 
@@ -41,33 +52,40 @@ class Combined(Method):
         return f"{self.context} + {self.recall}"
 
     def prepare(self, setting: Setting) -> Self:
-        return replace(self, context=self.context.prepare(setting), recall=self.recall.prepare(setting))
+        """Prepare both parts."""
+        context: Any = prepare_method(self.context, setting)
+        return replace(self, context=context, recall=self.recall.prepare(setting))
 
     def branches(self) -> tuple[Branch, ...]:
+        """Return the context method's branches, then LGCD's base."""
         return *self.context.branches(), *self.recall.branches()[1:]
 
     @property
     def prompt_history(self) -> int:
+        """The longer of the two parts' histories."""
         return max(self.context.prompt_history, self.recall.prompt_history)
 
     def opening_state(self, opening: Opening) -> tuple[Any, Any] | None:
-        def own_state(part: Method, prompts: Sequence[Sequence[int]]) -> Any:
+        """Return the pair of the parts' first states, or `None` if neither keeps one."""
+
+        def state_of(part: Method, prompts: Sequence[Sequence[int]]) -> Any:
             history, logprobs = part.prompt_history, opening.logprobs
             shown = logprobs[-history:] if logprobs is not None and history else None
             return part.opening_state(replace(opening, prompts=prompts, logprobs=shown))
 
         prompts, count = opening.prompts, len(self.context.branches())
-        first = own_state(self.context, prompts[:count])
-        second = own_state(self.recall, [prompts[0], *prompts[count:]])
+        first = state_of(self.context, prompts[:count])
+        second = state_of(self.recall, [prompts[0], *prompts[count:]])
         return None if first is None and second is None else (first, second)
 
     def rule(self, step: Step) -> Ruling:
+        """Apply the context method, then LGCD to the distribution that it gives."""
         context_step = self._context_step(step)
-        context = self.context.rule(context_step)
+        context = run_rule(self.context, context_step)
         corrected = context.scores.log_softmax(-1).clamp_min(LOWEST_LOGPROB)
         recall_step = self._recall_step(step, corrected, step.allowed)
         # A token that the context method rules out must not shut the gate. Bans come after the gate.
-        kept = self.context.mask(replace(context_step, allowed=torch.ones_like(step.allowed)), context)
+        kept = run_mask(self.context, replace(context_step, allowed=torch.ones_like(step.allowed)), context)
         sureness = confidence(context.scores.masked_fill(~kept, -math.inf).log_softmax(-1))
         recall = self.recall.gated(recall_step, sureness)
         states = None
@@ -86,13 +104,14 @@ class Combined(Method):
         )
 
     def mask(self, step: Step, ruling: Ruling) -> Tensor:
+        """Apply LGCD's mask among the tokens that the context method keeps."""
         assert isinstance(ruling, _Rulings)
-        kept = self.context.mask(self._context_step(step), ruling.context) & step.allowed
+        kept = run_mask(self.context, self._context_step(step), ruling.context)
         return self.recall.mask(self._recall_step(step, ruling.corrected, kept), ruling.recall)
 
     def _context_step(self, step: Step) -> Step:
-        own = step.logprobs[: len(self.context.branches())]
-        return replace(step, logprobs=own, states=_part_states(step, 0))
+        logprobs = step.logprobs[: len(self.context.branches())]
+        return replace(step, logprobs=logprobs, states=_part_states(step, 0))
 
     def _recall_step(self, step: Step, corrected: Tensor, allowed: Tensor) -> Step:
         base = step.logprobs[len(self.context.branches()) :] or step.logprobs[:1]  # base=self has no branch
@@ -104,4 +123,5 @@ def _part_states(step: Step, part: int) -> Sequence[Any]:
 
 
 def parts_of(method: Method) -> tuple[Method, ...]:
+    """Return the two parts of a combined method, or any other method by itself."""
     return (method.context, method.recall) if isinstance(method, Combined) else (method,)

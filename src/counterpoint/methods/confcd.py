@@ -1,3 +1,5 @@
+"""ConfCD: context-aware decoding whose weight comes from the branches' top probabilities."""
+
 from dataclasses import dataclass
 
 import torch
@@ -21,10 +23,12 @@ class ConfCD(ContextContrast):
             raise InputError("confcd's irrelevant passage is blank. Give one, or leave the option out.")
 
     def branches(self) -> tuple[Branch, ...]:
+        """Return the two context branches, and a third that reads `irrelevant` if it is given."""
         third = [Branch("irrelevant", context=self.irrelevant)] if self.irrelevant else []
         return *super().branches(), *third
 
     def rule(self, step: Step) -> Ruling:
+        """Weight the contrast by the main branch's confidence, or by the other's doubt if it is surer."""
         with_context, without, *irrelevant = step.logprobs
         sure_with, sure_without = confidence(with_context), confidence(without)
         weight = torch.where(sure_with > sure_without, sure_with, 1 - sure_without)

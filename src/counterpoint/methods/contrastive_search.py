@@ -1,3 +1,5 @@
+"""Contrastive search: a penalty on candidates whose hidden state resembles an earlier token's."""
+
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -17,11 +19,14 @@ class ContrastiveSearch(Lookahead):
 
     @property
     def width(self) -> int:
+        """How many candidates are run at each step."""
         return self.candidates
 
     def rule(self, step: Step) -> Ruling:
+        """Return the model's log-probabilities, from which the candidates are taken."""
         return Ruling(step.logprobs[0], weight=self.alpha)
 
     def rank(self, probabilities: Tensor, candidates: Tensor, history: Tensor) -> Tensor:
+        """Trade each candidate's probability against its highest cosine with an earlier hidden state."""
         similarity = normalize(candidates, dim=-1) @ normalize(history, dim=-1).T  # [k, positions]
         return (1 - self.alpha) * probabilities - self.alpha * similarity.amax(-1)

@@ -1,3 +1,5 @@
+"""DoLa, decoding by contrasting layers: the model's output against one of its early layers."""
+
 import re
 from dataclasses import dataclass, replace
 from typing import Self
@@ -29,6 +31,7 @@ class DoLa(Contrast):
             raise InputError(f'dola\'s layers cannot be {self.layers!r}. Give low, high or "2,4,6".')
 
     def prepare(self, setting: Setting) -> Self:
+        """Turn `layers` into a list of layer numbers, and refuse any that the model lacks."""
         choice = self.layers or ("high" if setting.scoring else "low")
         layers = _half(choice, setting) if choice in ("low", "high") else _listed(choice)
         if max(layers) >= setting.layers:
@@ -39,9 +42,11 @@ class DoLa(Contrast):
         return replace(self, layers=",".join(map(str, layers)))
 
     def branches(self) -> tuple[Branch, ...]:
+        """Return the one branch, with an early exit at each candidate layer."""
         return (Branch(exits=_listed(self.layers or "")),)
 
     def rule(self, step: Step) -> Ruling:
+        """Subtract the early layer that differs most from the output."""
         final = step.logprobs[0]
         shares = _probabilities(final)
         distances = torch.stack([_distance(final, shares, early) for early in step.exits])  # [layers, rows]
@@ -64,6 +69,7 @@ def _listed(layers: str) -> tuple[int, ...]:
 
 
 def _half(which: str, setting: Setting) -> tuple[int, ...]:
+    """Every second layer of the `low` or `high` half, or of the first or last 20 in a deep model."""
     span = 20 if setting.layers > 40 else None
     if which == "low":
         start, end = 0, span or setting.layers // 2

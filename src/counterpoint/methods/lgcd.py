@@ -1,3 +1,5 @@
+"""LGCD, LoRA-gated contrastive decoding: a fine-tuned model against the base that it started from."""
+
 from dataclasses import dataclass
 from statistics import fmean, pstdev
 from typing import Annotated, Literal, Self
@@ -10,8 +12,8 @@ from counterpoint.errors import InputError
 from counterpoint.methods.base import (
     AdapterFolder,
     Branch,
-    Contrast,
     ExtractedFrom,
+    Method,
     Ruling,
     Scope,
     ServedAdapterOff,
@@ -21,12 +23,13 @@ from counterpoint.methods.base import (
 )
 from counterpoint.methods.maths import confidence, likeliest, plausible
 
+# The adaptive threshold reads the last HISTORY confidences, once there are LEAST_HISTORY of them.
 HISTORY = 100
 LEAST_HISTORY = 10
 
 
 @dataclass(frozen=True, kw_only=True)
-class LGCD(Contrast):
+class LGCD(Method):
     """Where a fine-tune is unsure, consults the model that it started from (Jang et al. 2026)."""
 
     name = "lgcd"
@@ -63,6 +66,7 @@ class LGCD(Contrast):
             raise InputError("lgcd's cache=shared needs an adapter. Drop it with rank=full or base=self.")
 
     def prepare(self, setting: Setting) -> Self:
+        """Refuse a model for which no base is known."""
         if not (self.adapter or self.base or setting.serves_adapter):
             raise InputError(
                 "lgcd needs the fine-tune's base. Write lgcd:base=MODEL, or lgcd:adapter=DIR with a folder "
@@ -71,6 +75,7 @@ class LGCD(Contrast):
         return self
 
     def branches(self) -> tuple[Branch, ...]:
+        """Return the fine-tune, then its base unless that is `self`."""
         if self.base == "self":
             return (Branch(),)
         if self.rank == "full":
@@ -84,18 +89,21 @@ class LGCD(Contrast):
 
     @property
     def prompt_history(self) -> int:
+        """How many of the prompt's confidences start the adaptive threshold's history when scoring."""
         return HISTORY - 1 if self.threshold == "adaptive" else 0
 
     def initial_state(self, prompt_logprobs: Tensor | None) -> tuple[float, ...] | None:
+        """Return the first history of confidences, or `None` if the threshold is fixed."""
         if self.threshold != "adaptive":
             return None
         return () if prompt_logprobs is None else tuple(confidence(prompt_logprobs).tolist())
 
     def rule(self, step: Step) -> Ruling:
+        """Add the base's term wherever the fine-tune's top probability is below the threshold."""
         return self.gated(step, confidence(step.logprobs[0]))
 
     def gated(self, step: Step, sureness: Tensor) -> Ruling:
-        """The rule, where `sureness` [rows] is what the gate compares with the threshold."""
+        """Apply the rule, with `sureness` [rows] as the confidence that is compared with the threshold."""
         adapted, base = step.logprobs[0], step.logprobs[-1]
         histories = None
         if self.threshold == "adaptive":
@@ -109,6 +117,7 @@ class LGCD(Contrast):
         return Ruling(scores, weight=gate * self.beta, gate=gate, rival=base, states=histories)
 
     def mask(self, step: Step, ruling: Ruling) -> Tensor:
+        """Keep the fine-tune's best `candidates`. With `plausibility`, the base chooses at an open gate."""
         best = likeliest(step.logprobs[0], self.candidates, step.allowed)
         if not self.plausibility or ruling.gate is None:
             return best
@@ -116,6 +125,7 @@ class LGCD(Contrast):
         return torch.where(ruling.gate[:, None], by_base, best)
 
     def settled(self, ruling: Ruling, candidates: Tensor) -> Tensor:
+        """Mark the rows whose gate is shut, where the base is not consulted."""
         assert ruling.gate is not None
         return ~ruling.gate
 

@@ -1,3 +1,5 @@
+"""Ordinary decoding, as a method."""
+
 from dataclasses import dataclass
 
 from counterpoint.methods.base import Method, Ruling, Step
@@ -10,4 +12,5 @@ class Plain(Method):
     name = "plain"
 
     def rule(self, step: Step) -> Ruling:
+        """Return the model's log-probabilities unchanged."""
         return Ruling(step.logprobs[0])

@@ -1,3 +1,5 @@
+"""Proxy-tuning and DExperts: a large model steered by two small ones."""
+
 from dataclasses import dataclass
 
 from counterpoint.errors import InputError
@@ -20,6 +22,7 @@ class Proxy(Contrast):
             raise InputError("proxy needs two small models. Write proxy:expert=MODEL,anti=MODEL.")
 
     def branches(self) -> tuple[Branch, ...]:
+        """Return the main model, the expert and the anti-expert, each with its own chat template."""
         return (
             Branch(),
             Branch("expert", model=self.expert, own_template=True),
@@ -27,5 +30,6 @@ class Proxy(Contrast):
         )
 
     def rule(self, step: Step) -> Ruling:
+        """Add `alpha` times the difference between the expert and the anti-expert."""
         main, expert, anti = step.logprobs
         return Ruling(main + self.alpha * (expert - anti), weight=self.alpha)

@@ -25,7 +25,7 @@ _sources: dict[str, bytes] = {}
 
 
 def register(kind: M) -> M:
-    """Makes a method's class known by its `name`. Usable as a decorator."""
+    """Make a method's class known by its `name`, so that specs can name it. It also works as a decorator."""
     name = getattr(kind, "name", "")
     if not (isinstance(kind, type) and issubclass(kind, Method)) or not re.fullmatch(r"[\w.-]+", name):
         raise InputError(f'{kind!r} must subclass Method and set a name, such as name = "my-method".')
@@ -42,16 +42,17 @@ def register(kind: M) -> M:
 
 
 def load_methods(path: str | Path) -> None:
-    """Runs a Python file and registers the named methods that it defines."""
+    """Run the Python file at `path`, and register each method in it that sets a `name`."""
     _load_source(*read_source(path))
 
 
 def method_sources() -> dict[str, bytes]:
-    """The files that were loaded, for another process to load."""
+    """Return the source of each file that `load_methods` ran, by path, to send to another process."""
     return dict(_sources)
 
 
 def load_method_sources(sources: dict[str, bytes]) -> None:
+    """Register the methods in another process's `method_sources()`, unless they are loaded already."""
     for path, source in sources.items():
         if _sources.get(path) != source:
             _load_source(path, source)
@@ -59,12 +60,9 @@ def load_method_sources(sources: dict[str, bytes]) -> None:
 
 def _load_source(path: str, source: bytes) -> None:
     module = import_source(path, source)
-    found = [
-        value
-        for value in vars(module).values()
-        if isinstance(value, type) and issubclass(value, Method) and value.__module__ == module.__name__
-        if "name" in vars(value)
-    ]
+    classes = [value for value in vars(module).values() if isinstance(value, type)]
+    defined_here = [kind for kind in classes if kind.__module__ == module.__name__]
+    found = [kind for kind in defined_here if issubclass(kind, Method) and "name" in vars(kind)]
     if not found:
         raise InputError(f'{path} defines no method. Subclass Method there, and set name = "my-method".')
     for kind in found:
@@ -74,13 +72,14 @@ def _load_source(path: str, source: bytes) -> None:
 
 
 def known_methods() -> dict[str, type[Method]]:
-    """Every method by name, the installed plugins included."""
+    """Return every method's class by its name, the installed plugins included."""
     for name in _plugin_names():
         _find(name)
     return dict(_registered)
 
 
 def parse_method(spec: str | Method) -> Method:
+    """Return the method that a spec such as `cad:alpha=0.5` names. A `Method` is returned as it is."""
     if isinstance(spec, Method):
         return spec
     if not isinstance(spec, str):
@@ -98,7 +97,7 @@ def parse_method(spec: str | Method) -> Method:
 
 
 def has_spec(method: Method) -> bool:
-    """Whether what it prints would give it back."""
+    """Whether `str(method)` parses back to an equal method. It does not if the class is not registered."""
     try:
         return parse_method(str(method)) == method
     except InputError:
@@ -109,7 +108,8 @@ def _parse_one(spec: str) -> Method:
     name, options = read_spec(spec)
     kind = _find(name)
     known = [item.name for item in fields(kind)]
-    if unknown := [key for key in options if key not in known]:
+    unknown = [key for key in options if key not in known]
+    if unknown:
         choices = f"Its options are: {', '.join(known)}." if known else "It takes none."
         raise InputError(f"{name} has no option {unknown[0]!r}. {choices}")
     for item in fields(kind):

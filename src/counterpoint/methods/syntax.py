@@ -12,14 +12,17 @@ _STRING_OR_PLUS = re.compile(rf"{_JSON_STRING}|(\s\+\s)")
 
 
 def split_spec(spec: str) -> list[str]:
-    """The methods that ` + ` joins. Inside a quoted value it is text."""
-    cuts = [edge for found in _STRING_OR_PLUS.finditer(spec) if found[1] for edge in found.span()]
-    edges = [0, *cuts, len(spec)]
-    return [spec[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+    """Return the specs that ` + ` joins. Inside a quoted value, ` + ` is text."""
+    parts, start = [], 0
+    for found in _STRING_OR_PLUS.finditer(spec):
+        if found[1]:
+            parts.append(spec[start : found.start()])
+            start = found.end()
+    return [*parts, spec[start:]]
 
 
 def read_spec(spec: str) -> tuple[str, dict[str, str]]:
-    """Splits a spec into its name and its options, which are still text."""
+    """Split one method's spec into its name and its options, whose values are still text."""
     name, _, rest = spec.strip().partition(":")
     options: dict[str, str] = {}
     while rest:
@@ -29,7 +32,8 @@ def read_spec(spec: str) -> tuple[str, dict[str, str]]:
                 f"{spec!r}: expected key=value at {rest!r}. Put a value that holds a comma in double quotes."
             )
         key, quoted, bare = pair.groups()
-        if (key := key.rstrip()) in options:
+        key = key.rstrip()
+        if key in options:
             raise InputError(f"{spec!r} gives {key} twice. Keep one.")
         options[key] = _read_value(spec, key, quoted or bare.strip())
         rest = rest[pair.end() :]
@@ -48,11 +52,13 @@ def _read_value(spec: str, key: str, text: str) -> str:
 
 
 def write_spec(name: str, options: Mapping[str, object]) -> str:
+    """Return the spec of the method `name` with these options."""
     pairs = ",".join(f"{key}={write_value(value)}" for key, value in options.items())
     return f"{name}:{pairs}" if pairs else name
 
 
 def write_value(value: object) -> str:
+    """Return an option's value as a spec writes it, in double quotes if it needs them."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):
