@@ -1,6 +1,7 @@
 """From two checkpoints to a PEFT folder."""
 
 import json
+import resource
 import warnings
 from pathlib import Path
 
@@ -233,6 +234,19 @@ def test_an_interruption_leaves_nothing_new_and_keeps_what_was_there(tmp_path, k
     for name in ("old", "new"):
         with pytest.raises(KeyboardInterrupt):
             extract(kit.base_folder, kit.folder, tmp_path / name, rank=2, overwrite=True, progress=False)
+    assert {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")} == before
+
+
+def test_a_write_that_fails_is_named_and_keeps_what_was_there(tmp_path, kit):
+    extract(kit.base_folder, kit.folder, tmp_path / "out", rank=1, progress=False)
+    before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))  # it fails as on a full disk
+    try:
+        with pytest.raises(InputError, match=r"Cannot write .*out: .*File too large"):
+            extract(kit.base_folder, kit.folder, tmp_path / "out", overwrite=True, progress=False)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")} == before
 
 

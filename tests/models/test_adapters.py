@@ -3,14 +3,12 @@
 import copy
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 import reference as ref
 import tiny
 import torch
-from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
@@ -119,6 +117,32 @@ def test_base_is_extracted_once_and_again_when_it_changes(kit, tmp_path, monkeyp
     assert len(list((tmp_path / "cache" / "adapters").iterdir())) == 2
 
 
+def prune(weight):
+    weight *= weight.abs() > 0.2  # a negative weight becomes -0.0, and so keeps its sign
+
+
+@pytest.mark.parametrize("side", ["model", "base"])
+@pytest.mark.parametrize("change", [prune, lambda weight: weight.mul_(1.5), lambda weight: weight[1].neg_()])
+def test_a_change_that_the_digests_miss_is_extracted_again(tmp_path, side, change):
+    models = {"model": tiny.random_model(intermediate_size=200, num_hidden_layers=1)}
+    models["base"] = tiny.perturbed(models["model"], rank=2, only="mlp")
+    for _ in range(2):
+        folder, base = (tiny.save(tmp_path / name, model) for name, model in models.items())
+        ref.assert_follows(lgcd(LLM(folder), f"base={base}"), rule(models["model"], models["base"]))
+        change(models[side].model.layers[0].mlp.up_proj.weight.data)
+    assert len(list((tmp_path / "cache" / "adapters").iterdir())) == 2
+
+
+def test_a_loaded_model_that_is_pruned_between_calls_is_extracted_again(kit, tmp_path):
+    model = copy.deepcopy(kit.model)
+    base = tiny.perturbed(model, rank=2, only="mlp")
+    llm, options = LLM(model, kit.tokenizer), f"base={tiny.save(tmp_path / 'base', base)}"
+    for _ in range(2):
+        ref.assert_follows(lgcd(llm, options), rule(model, base))
+        with torch.no_grad():
+            prune(model.model.layers[0].mlp.up_proj.weight)
+
+
 def test_a_gate_that_never_opens_is_reported(kit, llm):
     request = Request(prompt=PROMPT, method=kit.spec("lgcd:adapter={adapter},threshold=0.001"), max_tokens=4)
     with pytest.warns(CounterpointWarning, match="never opened"):
@@ -143,43 +167,6 @@ def test_a_shared_cache_under_a_sliding_window(tmp_path, prompt):
     ref.assert_follows(llm.generate(request, max_tokens=15, logprobs=5), shared)
     expected = ref.score(shared, llm.tokenizer.encode(text, add_special_tokens=False))
     assert llm.score(request, [text]) == pytest.approx([expected], abs=5e-3)
-
-
-@pytest.fixture
-def served(kit):
-    torch.manual_seed(0)
-    config = LoraConfig(r=4, lora_alpha=16, target_modules=["q_proj", "up_proj"], modules_to_save=["lm_head"])
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained(kit.folder), config).eval()
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.05 * torch.randn_like(parameter)
-    return model
-
-
-@pytest.mark.parametrize("runner", ["packed", "stock"])
-@pytest.mark.parametrize("form", ["folder", "object"])
-def test_a_served_peft_adapter_is_switched_off_for_the_base(kit, served, tmp_path, form, runner):
-    served.save_pretrained(tmp_path)
-    trainable = [parameter.requires_grad for parameter in served.parameters()]
-    llm = LLM(tmp_path, runner=runner) if form == "folder" else LLM(served, kit.tokenizer, runner=runner)
-    contrasted, plain = llm.generate(
-        [Request(method="lgcd"), Request()], prompt=PROMPT, max_tokens=6, logprobs=5
-    )
-    ref.assert_follows(contrasted, rule(served, kit.model))
-    ref.assert_follows(plain, ref.plain(ref.view(served, TOKENS)))
-    assert [parameter.requires_grad for parameter in served.parameters()] == trainable
-    with pytest.raises(InputError, match="its base is already loaded"):
-        lgcd(llm, f"adapter={kit.adapter_folder}")
-
-
-def test_peft_forms_that_cannot_be_served(kit, served, tmp_path, monkeypatch):
-    config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-    with pytest.raises(InputError, match="acts through the prompt"):
-        LLM(get_peft_model(copy.deepcopy(kit.model), config), kit.tokenizer)
-    served.save_pretrained(tmp_path)
-    monkeypatch.setitem(sys.modules, "peft", None)
-    with pytest.raises(InputError, match="peft extra"):
-        LLM(tmp_path)
 
 
 def test_a_checkpoint_quantised_by_bitsandbytes(tmp_path):

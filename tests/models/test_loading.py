@@ -7,9 +7,12 @@ from pathlib import Path
 import pytest
 import reference as ref
 import tiny
+import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from counterpoint import LLM, InputError, Request
+from counterpoint import LLM, InputError, Request, extract
+from counterpoint.models.window import context_window
 
 
 @pytest.mark.parametrize(("expert_rows", "amateur_rows"), [(128, 120), (120, 128)])
@@ -73,6 +76,8 @@ def edit_config(**changes):
         (lambda folder: (folder / "model.safetensors").unlink(), "Cannot load"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"short"), "Cannot load"),
         (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokenizer"),
+        (lambda folder: (folder / "tokenizer.json").write_text('{"added_tokens": []}'), "Cannot load"),
+        (lambda folder: (folder / "chat_template.json").write_text("{"), "Cannot load"),
         (drop_a_weight, "not a whole LlamaForCausalLM.*up_proj"),
         (edit_config(intermediate_size=40), "wrong shape"),
         (edit_config(hidden_size="wide"), "hidden_size"),
@@ -123,3 +128,65 @@ def test_the_budget_takes_sizes_as_people_write_them(kit):
         LLM(kit.model, kit.tokenizer, kv_memory=size).stats.kv_limit for size in ("2GB", "1.5 MiB", 4096)
     ]
     assert sizes == [2 * 10**9, 3 * 2**19, 4096]
+
+
+@pytest.mark.parametrize("share", [0, 0.0001, 0.1, 0.5, 0.999])
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickled_checkpoint_that_was_cut_short_is_named(kit, tmp_path, share, zipped):
+    folder = shutil.copytree(kit.folder, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    file = folder / "pytorch_model.bin"
+    torch.save(kit.model.state_dict(), file, _use_new_zipfile_serialization=zipped)
+    file.write_bytes(file.read_bytes()[: int(share * file.stat().st_size)])
+    for use in (LLM, lambda folder: extract(kit.base_folder, folder, tmp_path / "out")):
+        with pytest.raises(InputError, match=r"(?s)Cannot load the model.*cut short"):
+            use(folder)
+
+
+@pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
+def test_a_chat_template_that_is_kept_with_the_processor(kit, chat_llm, tmp_path, file):
+    folder = shutil.copytree(kit.folder, tmp_path / "model")
+    (folder / file).write_text(json.dumps({"chat_template": tiny.CHAT_TEMPLATE}), encoding="utf-8-sig")
+    request = Request("Who?", context="Ann.", max_tokens=6)
+    assert LLM(folder).generate(request).token_ids == chat_llm.generate(request).token_ids
+    tiny.byte_tokenizer("{{ messages[0].content }}").save_pretrained(folder)
+    assert LLM(folder).tokenizer.chat_template == "{{ messages[0].content }}"
+
+
+def test_a_prompt_past_the_stated_window_runs_once_yarn_is_enabled(tmp_path):
+    tiny.save(tmp_path, tiny.random_model("qwen2", max_position_embeddings=32))
+    request = Request(prompt="A long river runs north past the old mill, and on to the sea.", max_tokens=4)
+    with pytest.raises(InputError, match="32"):
+        LLM(tmp_path).generate(request)
+    edit_config(rope_scaling={"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32})(
+        tmp_path
+    )
+    stretched = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert stretched.config.rope_parameters["rope_type"] == "yarn"
+    expected = ref.plain(ref.view(stretched, tiny.byte_tokenizer().encode(request.prompt)))
+    ref.assert_follows(LLM(tmp_path).generate(request, logprobs=5), expected)
+
+
+def scaling(kind, factor, trained=None, **more):
+    original = {"original_max_position_embeddings": trained} if trained else {}
+    return {"rope_type": kind, "factor": factor, **original, **more}
+
+
+@pytest.mark.parametrize(
+    ("family", "stated", "rope", "window"),
+    [
+        ("qwen2", 32768, None, 32768),
+        ("qwen2", 32768, {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}, 131072),
+        ("qwen3", 40960, scaling("yarn", 4.0, 32768), 131072),
+        ("qwen3", 131072, scaling("yarn", 4.0, 32768), 131072),
+        ("llama", 4096, scaling("yarn", 2.0), 8192),
+        ("llama", 4096, scaling("linear", 4.0), 16384),
+        ("llama", 4096, scaling("longrope", 8.0, 4096, short_factor=[1] * 64, long_factor=[2] * 64), 32768),
+        ("llama", 131072, scaling("llama3", 32.0, 8192, low_freq_factor=1.0, high_freq_factor=4.0), 131072),
+        ("llama", 4096, scaling("dynamic", 4.0), 4096),
+        ("gemma3_text", 131072, scaling("linear", 8.0), 131072),
+        ("olmo3", 8192, scaling("yarn", 8.0, 8192), 65536),
+    ],
+)
+def test_the_window_under_each_kind_of_rope_scaling(family, stated, rope, window):
+    config = AutoConfig.for_model(family, max_position_embeddings=stated, rope_scaling=rope)
+    assert context_window(config) == window

@@ -5,6 +5,7 @@ import platform
 import pytest
 import tiny
 import torch
+from internals import models_of, module_of
 from test_families import PROMPT, TOKENIZER, check_model
 
 from counterpoint import LLM, InputError, Request
@@ -47,8 +48,8 @@ def test_a_16_bit_checkpoint_in_float32(tmp_path, family, stored):
     wide = {"gpt2": {"n_inner": 256}, "opt": {"ffn_dim": 256}}.get(family, {"intermediate_size": 256})
     folder = tiny.save(tmp_path, tiny.random_model(family, **wide).to(stored))
     llm = LLM(folder, TOKENIZER, device="cpu")
-    assert type(llm._library.main.module.get_output_embeddings()) is HalfStoredLinear
-    check_model(type(llm._library.main.module).from_pretrained(folder, dtype=torch.float32), llm)
+    assert type(module_of(llm).get_output_embeddings()) is HalfStoredLinear
+    check_model(type(module_of(llm)).from_pretrained(folder, dtype=torch.float32), llm)
 
 
 def test_weights_that_are_not_compact_stay_in_float32_in_every_model(tmp_path):
@@ -57,7 +58,7 @@ def test_weights_that_are_not_compact_stay_in_float32_in_every_model(tmp_path):
     compact, full = (LLM(folder, TOKENIZER, device="cpu", compact_weights=own) for own in (True, False))
     request = Request(prompt=PROMPT, method=f"cd:amateur={amateur}", max_tokens=8)
     assert full.generate(request).token_ids == compact.generate(request).token_ids
-    heads = [type(model.module.get_output_embeddings()) for model in full._library.models]
+    heads = [type(model.module.get_output_embeddings()) for model in models_of(full)]
     assert heads == [PrepackedLinear] * 2
 
 

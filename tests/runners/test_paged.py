@@ -7,6 +7,7 @@ import reference as ref
 import tiny
 import torch
 from cases import CONTEXT, QUESTION, references
+from internals import engine_of, runner_of
 from test_families import check_model
 from torch.overrides import TorchFunctionMode
 
@@ -39,7 +40,7 @@ def test_a_few_graphs_serve_a_batch_that_shrinks(kit, untuned):
     llm = LLM(kit.folder, speculation=False, **PAGED)
     requests = [Request(prompt=f"{count} Hi", max_tokens=3 * count, ignore_eos=True) for count in range(1, 8)]
     assert llm.generate(requests) == untuned.generate(requests)
-    assert set(llm._library.main.runner._graphs) == {(8, 1), (4, 1), (2, 1), (1, 1)}
+    assert set(runner_of(llm)._graphs) == {(8, 1), (4, 1), (2, 1), (1, 1)}
 
 
 class Reads(TorchFunctionMode):
@@ -74,7 +75,7 @@ def test_a_step_reads_from_the_device_once(kit):
         next(stream)
     with Reads() as reads:
         for _ in range(5):
-            llm._engine.step()
+            engine_of(llm).step()
     assert reads.count == 5
 
 

@@ -13,10 +13,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from counterpoint.errors import InputError
-from counterpoint.models.hub import auto_class, find_file, loading, locate, read_config
+from counterpoint.models.hub import WEIGHT_FILES, auto_class, find_file, loading, locate, read_config
 from counterpoint.models.matrices import linear_layers, matrix_digests, sample_digest, sample_step
+from counterpoint.models.peft_folder import peft_base
 
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 FLOAT_TYPES = (
     "F64",
     "F32",
@@ -33,6 +33,7 @@ class WeightSource(ABC):
     """A model's linear layers, by module name."""
 
     name: str
+    revision: str | None = None
     module: PreTrainedModel
     """Gives the structure. It may have no weights."""
     shapes: dict[str, tuple[int, ...]]
@@ -43,6 +44,10 @@ class WeightSource(ABC):
 
     @abstractmethod
     def digests(self) -> dict[str, str]: ...
+
+    @abstractmethod
+    def stamp(self) -> str:
+        """A text that is quick to get, and changes when the weights are written again."""
 
 
 class LoadedWeights(WeightSource):
@@ -58,10 +63,20 @@ class LoadedWeights(WeightSource):
     def digests(self) -> dict[str, str]:
         return matrix_digests(self.module)
 
+    def stamp(self) -> str:
+        weights = [layer.weight for layer in self._layers.values()]
+        # torch counts the changes that are made to a tensor in place, except in inference mode.
+        return str([(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights])
+
 
 class Checkpoint(WeightSource):
     def __init__(self, name: str, revision: str | None = None, trust_remote_code: bool = False) -> None:
-        self.name, self._revision = locate(name), revision
+        self.name, self.revision = locate(name), revision
+        if peft_base(self.name, revision):
+            raise InputError(
+                f"{self.name} is a PEFT adapter, which needs no extraction. Load it as the model, and use "
+                "lgcd with no adapter or base."
+            )
         config = read_config(self.name, revision, trust_remote_code)
         if getattr(config, "quantization_config", None) is not None:
             raise refuse_quantised(self.name)
@@ -76,7 +91,8 @@ class Checkpoint(WeightSource):
         parameters, layers = self.module.state_dict(), linear_layers(self.module)
         self.shapes = {}
         self._places: dict[str, tuple[Path, str]] = {}
-        for file in self._weight_files():
+        self.files = self._weight_files()
+        for file in self.files:
             with loading(self.name):
                 contents = _contents(file)
             for key, (shape, dtype) in contents.items():
@@ -107,6 +123,10 @@ class Checkpoint(WeightSource):
             for layer, shape in self.shapes.items()
         }
 
+    def stamp(self) -> str:
+        stats = {str(file): file.stat() for file in self.files}
+        return str([(file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats.items()])
+
     def _weight_files(self) -> list[Path]:
         for name in WEIGHT_FILES:
             if file := self._find(name):
@@ -135,7 +155,7 @@ class Checkpoint(WeightSource):
         return shards
 
     def _find(self, file: str) -> Path | None:
-        return find_file(self.name, file, self._revision)
+        return find_file(self.name, file, self.revision)
 
 
 def refuse_quantised(name: str) -> InputError:

@@ -126,7 +126,7 @@ def extract_weights(
         calibration_steps=study.steps if study else 0,
     )
     with staged(folder, overwrite) as staging:
-        write_adapter(staging, factors, record, conv1d)
+        write_adapter(staging, factors, record, conv1d, adapted.revision)
     extraction = Extraction(folder, record, study.check(scope, factors, start) if study else None)
     if extraction.kept is None and not start:
         message = (

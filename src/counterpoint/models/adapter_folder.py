@@ -1,5 +1,6 @@
 """The folder that `extract` writes: a PEFT LoRA adapter, and a record of what it is for."""
 
+import errno
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -56,16 +57,27 @@ class AdapterRecord(_Versioned):
     """If there were any, `matrices` describes the SVD that they started from."""
 
 
-def write_adapter(folder: Path, factors: Mapping[str, Factors], record: AdapterRecord, conv1d: bool) -> None:
+def write_adapter(
+    folder: Path, factors: Mapping[str, Factors], record: AdapterRecord, conv1d: bool, revision: str | None
+) -> None:
+    """Write the three files into `folder`. A failed write raises `OSError`.
+
+    `conv1d` says that the model stores its matrices transposed, as GPT-2 does. `revision` is that of the
+    fine-tune, on which PEFT loads the adapter.
+    """
     tensors = {}
     for name, (down, up) in factors.items():
         tensors[_KEY.format(name, "A")] = down.contiguous()
         tensors[_KEY.format(name, "B")] = up.contiguous()
-    save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+    try:
+        save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(errno.EIO, first_line(error)) from error
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": record.adapted.name,
+        "revision": revision,
         "r": record.rank,
         "lora_alpha": record.rank,
         "lora_dropout": 0.0,

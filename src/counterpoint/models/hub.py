@@ -4,11 +4,9 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
-from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError
+import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -21,6 +19,8 @@ from transformers import (
 from transformers.utils.hub import cached_file
 
 from counterpoint.errors import InputError, first_line
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def locate(name: str | os.PathLike[str]) -> str:
@@ -42,14 +42,8 @@ def loading(name: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (
-        OSError,
-        ValueError,
-        ImportError,
-        SafetensorError,
-        UnpicklingError,
-        StrictDataclassError,
-    ) as error:
+    # A damaged file makes torch, pickle and tokenizers raise almost anything, even a bare Exception.
+    except Exception as error:
         if "trust_remote_code" in str(error):
             raise InputError(
                 f"{name} needs code of its own to run. If you trust it, pass --trust-remote-code "
@@ -57,8 +51,15 @@ def loading(name: str) -> Iterator[None]:
             ) from error
         if isinstance(error, ImportError):
             remedy = "Install what it names."
+        elif isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+            remedy = "It does not fit in memory. Use a 16-bit dtype, device_map auto, or a smaller model."
+        elif "No space left" in str(error):
+            remedy = "Free some disk space, or set HF_HOME to a folder on a larger disk."
         elif Path(name).is_dir():
-            remedy = "The folder needs the config, weights and tokenizer that save_pretrained writes."
+            remedy = (
+                "The folder needs the config, weights and tokenizer that save_pretrained writes. If a file "
+                "was cut short, copy it again."
+            )
         else:
             remedy = (
                 "Check the hub id, the revision and your connection. A gated model needs `hf auth login`."

@@ -9,9 +9,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from counterpoint.errors import InputError
 from counterpoint.models.served_adapter import adapter_layers
+from counterpoint.models.window import context_window
 
 SAMPLE_TEXT = "The old bridge over the river was closed for repairs last spring, and it opened again in May."
-WINDOW_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,7 @@ class ModelInfo:
             )
 
     def _window(self, wanted: int | None) -> int | None:
-        sizes = (getattr(self.config, name, None) for name in WINDOW_FIELDS)
-        own = next((size for size in sizes if isinstance(size, int) and size > 0), None)
+        own = context_window(self.config)
         if wanted is not None and own is not None and wanted > own:
             raise InputError(f"max_model_len is {wanted}, but {self.name} has a window of {own}. Lower it.")
         return wanted or own

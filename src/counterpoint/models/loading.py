@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from counterpoint.errors import InputError, needing_extra
-from counterpoint.models.hub import auto_class, find_file, loading, locate, read_config
-from counterpoint.models.served_adapter import unwrap_peft
+from counterpoint.errors import InputError
+from counterpoint.models.hub import auto_class, find_file, loading, read_config
+from counterpoint.models.peft_folder import attach_adapter, peft_base
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -27,8 +27,10 @@ class LoadSettings:
 def load_model(name: str, settings: LoadSettings) -> PreTrainedModel:
     placement = _placement(settings)
     dtype = choose_dtype(settings.dtype, placement)
-    if base := adapter_base(name, settings):
-        return _load_adapter(name, load_model(locate(base), replace(settings, revision=None)), settings)
+    if base := peft_base(name, settings.revision):
+        tokens = len(load_tokenizer(name, settings)) if _has_tokenizer(name, settings) else 0
+        base_model = load_model(base.name, replace(settings, revision=base.revision))
+        return attach_adapter(base_model, name, settings.revision, tokens)
     config = read_config(name, settings.revision, settings.trust_remote_code)
     # Older releases of transformers default to a kernel that drops the cap without a word.
     capped = getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None) is not None
@@ -54,36 +56,45 @@ def load_model(name: str, settings: LoadSettings) -> PreTrainedModel:
 
 
 def load_tokenizer(name: str, settings: LoadSettings) -> PreTrainedTokenizerBase:
-    base = adapter_base(name, settings)
-    if base and find_file(name, "tokenizer_config.json", settings.revision) is None:
-        return load_tokenizer(locate(base), replace(settings, revision=None))
+    """Load a model's tokenizer and chat template. A PEFT adapter that has none takes its base's."""
+    tokenizer: PreTrainedTokenizerBase
+    base = peft_base(name, settings.revision)
+    if base and not _has_tokenizer(name, settings):
+        tokenizer = load_tokenizer(base.name, replace(settings, revision=base.revision))
+        tokenizer.chat_template = _separate_chat_template(name, settings.revision) or tokenizer.chat_template
+        return tokenizer
     with loading(name):
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+        tokenizer = AutoTokenizer.from_pretrained(
             name, revision=settings.revision, trust_remote_code=settings.trust_remote_code
         )
+    if not tokenizer.chat_template:
+        tokenizer.chat_template = _separate_chat_template(name, settings.revision)
+    if base and not tokenizer.chat_template:
+        # Saving a tokenizer with an adapter leaves out a template that the base keeps in a file apart.
+        tokenizer.chat_template = _separate_chat_template(*base)
     return tokenizer
+
+
+def _has_tokenizer(name: str, settings: LoadSettings) -> bool:
+    return find_file(name, "tokenizer_config.json", settings.revision) is not None
+
+
+def _separate_chat_template(name: str, revision: str | None) -> str | None:
+    """A template outside the tokenizer's config. Multimodal models keep theirs with the processor."""
+    with loading(name):
+        if file := find_file(name, "chat_template.jinja", revision):
+            return file.read_text(encoding="utf-8-sig")
+        for file_name in ("chat_template.json", "processor_config.json"):
+            file = find_file(name, file_name, revision)
+            if file and (template := json.loads(file.read_bytes()).get("chat_template")):
+                return str(template)
+    return None
 
 
 def adapter_base(name: str, settings: LoadSettings) -> str | None:
     """The base model, if `name` holds only a PEFT adapter."""
-    whole = find_file(name, "config.json", settings.revision)
-    if whole or not (config := find_file(name, "adapter_config.json", settings.revision)):
-        return None
-    with loading(name):
-        base = json.loads(config.read_bytes()).get("base_model_name_or_path")
-    if not base:
-        raise InputError(f"{name} is a PEFT adapter that names no base. Set base_model_name_or_path in it.")
-    return str(base)
-
-
-def _load_adapter(name: str, base: PreTrainedModel, settings: LoadSettings) -> PreTrainedModel:
-    with needing_extra("peft", f"The PEFT adapter {name}"):
-        from peft import PeftModel
-    with loading(name):
-        module: PreTrainedModel = unwrap_peft(
-            PeftModel.from_pretrained(base, name, revision=settings.revision)
-        )
-    return module
+    base = peft_base(name, settings.revision)
+    return base.name if base else None
 
 
 def _placement(settings: LoadSettings) -> str | dict[str, Any]:

@@ -8,6 +8,13 @@ from transformers import PreTrainedModel
 
 from counterpoint.errors import InputError
 
+# Ways to initialise a LoRA that leave the weights under it alone. PiSSA, OLoRA, CorDA, LoftQ and the rest
+# move a part of those weights into the adapter, or round them.
+_HARMLESS_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+# These need arguments or hooks that only PEFT's wrapper supplies.
+_NEED_THE_WRAPPER = ("XLORA", "POLY")
+_OVERWRITTEN = "_counterpoint_overwritten"
+
 
 def adapter_layers(module: PreTrainedModel) -> list[Any]:
     return [child for child in module.modules() if "peft" in _packages(child) and _can_switch(child)]
@@ -31,7 +38,31 @@ def unwrap_peft(model: Any) -> Any:
             "This PEFT adapter acts through the prompt, which is not supported. Use one that changes "
             "weights, such as a LoRA."
         )
+    if config.peft_type in _NEED_THE_WRAPPER:
+        raise InputError(f"PEFT's {config.peft_type.value} adapters are not supported. Use a LoRA.")
     return model.get_base_model()
+
+
+def note_overwritten(module: PreTrainedModel, parameter: str) -> None:
+    """Record that loading the adapter replaced the base's parameter of this name."""
+    setattr(module, _OVERWRITTEN, parameter)
+
+
+def _change_to_base(module: PreTrainedModel) -> str | None:
+    """How the adapter changed the model under it, if it did."""
+    for config in getattr(module, "peft_config", {}).values():
+        init = getattr(config, "init_lora_weights", True)
+        if init not in _HARMLESS_INITS:
+            return f"rewrote the base's weights (init_lora_weights={init})"
+        if getattr(config, "kasa_config", None):
+            return "rewrote the base's weights (kasa_config)"
+        if getattr(config, "layer_replication", None):
+            return "repeated the base's layers (layer_replication)"
+        if getattr(config, "bias", "none") != "none":
+            return "changed the base's biases"
+    if hasattr(module, _OVERWRITTEN):
+        return f"replaced the base's {getattr(module, _OVERWRITTEN)}"
+    return None
 
 
 class Unadapted:
@@ -39,12 +70,16 @@ class Unadapted:
 
     def __init__(self, module: PreTrainedModel) -> None:
         self._layers = adapter_layers(module)
-        configs = getattr(module, "peft_config", {}).values()
-        if any(getattr(config, "bias", "none") != "none" for config in configs):
+        if change := _change_to_base(module):
             raise InputError(
-                "The served adapter changed the base's biases, so switching it off does not give the base. "
+                f"The served adapter {change}, so switching it off does not give the base. "
                 "Use lgcd:base=MODEL,rank=full."
             )
+        # Switching these off and on again would change the user's model.
+        if any(getattr(layer, "merged", False) for layer in self._layers):
+            raise InputError("The served adapter is merged into the weights. Call unmerge_adapter() first.")
+        if any(layer.disable_adapters for layer in self._layers):
+            raise InputError("The served adapter is switched off. Call enable_adapter_layers() first.")
         self._parameters = [parameter for layer in self._layers for parameter in layer.parameters()]
 
     @contextmanager

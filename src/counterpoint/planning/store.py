@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from counterpoint.errors import InputError
-from counterpoint.extraction.cache import cached_extraction
+from counterpoint.extraction.cache import ExtractionCache
 from counterpoint.methods.base import AdapterFolder, Branch, ExtractedFrom, ServedAdapterOff
 from counterpoint.models.adapter_folder import WEIGHTS, AdapterRecord, read_record
 from counterpoint.models.info import ModelInfo
@@ -33,10 +33,10 @@ class Library(ABC, Generic[M, V]):
     def __init__(self, main: M, trust_remote_code: bool) -> None:
         self.main = main
         self.builder = PromptBuilder(main.tokenizer, main.name, main.has_encoder)
-        self._trust_remote_code = trust_remote_code
         self._lock = threading.Lock()
         self._adapters: dict[Path, tuple[int, AdapterRecord, V]] = {}
-        self._extracted: dict[ExtractedFrom, Path] = {}
+        revision, module = (main.origin.revision, None) if main.origin else (None, main.module)
+        self._extractions = ExtractionCache(main.name, revision, module, trust_remote_code)
         self._sealed: dict[Name, Weights[M, V]] | None = None
 
     @abstractmethod
@@ -80,11 +80,7 @@ class Library(ABC, Generic[M, V]):
             )
         if isinstance(wanted, AdapterFolder):
             return self._adapter(Path(wanted.path).expanduser(), wanted.verify)
-        if wanted not in self._extracted:
-            self._extracted[wanted] = cached_extraction(
-                self.main, wanted.base, wanted.rank, wanted.scope, self._trust_remote_code
-            )
-        return self._adapter(self._extracted[wanted], verify=True)
+        return self._adapter(self._extractions.folder(wanted, self.main.digests), verify=False)
 
     def _adapter(self, folder: Path, verify: bool) -> V:
         key = folder.resolve()

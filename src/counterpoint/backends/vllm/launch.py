@@ -9,7 +9,8 @@ from counterpoint.backends.base import Backend
 from counterpoint.errors import InputError, first_line, needing_extra
 from counterpoint.methods import LGCD, Method, parse_method
 from counterpoint.models.hub import locate, read_config
-from counterpoint.models.loading import LoadSettings, adapter_base, choose_device, choose_dtype
+from counterpoint.models.loading import LoadSettings, choose_device, choose_dtype
+from counterpoint.models.peft_folder import peft_base
 from counterpoint.planning.planner import outline_branches
 from counterpoint.scale.vllm.support import SCHEDULER, WORKER, check_config, check_method, check_version
 
@@ -86,7 +87,7 @@ def start_vllm(
 
 
 def _arguments(name: str, settings: LoadSettings) -> dict[str, Any]:
-    if adapter_base(name, settings):
+    if peft_base(name, settings.revision):
         raise InputError(f"{name} is a PEFT adapter. For vLLM, merge it into its base first.")
     read_config(name, settings.revision, settings.trust_remote_code)
     if choose_device(settings.device) != (device := choose_device(None)):

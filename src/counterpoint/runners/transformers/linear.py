@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +16,13 @@ from transformers.pytorch_utils import Conv1D
 
 Quantization = Literal["int8"]
 TYPICAL_ROWS = 4
+
+# oneDNN, and torch's wrapper around it, each keep a compiled kernel for the last 1,024 shapes that they saw.
+# Our passes have any number of rows, so those caches would grow by hundreds of megabytes of kernels that are
+# seldom used again. The sizes are read once, at the first use, and torch has no call that sets them.
+CACHED_KERNELS = 64
+for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_variable, str(CACHED_KERNELS))
 
 
 class Linear(nn.Module):
