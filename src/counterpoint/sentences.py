@@ -12,16 +12,18 @@ _LIST_NUMBER = regex.compile(r"\s*(\d{1,2})\. +\S")
 
 
 def sentence_spans(text: str, *, numbers: bool = False) -> list[tuple[int, int]]:
-    """Where each sentence starts and ends, without the space around it.
+    """Return where each sentence of `text` starts and ends, without the space around it.
 
-    With `numbers`, one needs no letter, so that a year counts. A list's numbering does not.
+    A sentence needs a letter. With `numbers` a digit is enough, so that a year counts, though a list's
+    numbering does not.
     """
     ends = [*(match.end() for match in _END.finditer(text)), len(text)]
     spans, listed = [], 0
     for start, end in zip([0, *ends], ends, strict=False):
         part = text[start:end]
         figures = numbers and any(map(str.isdigit, part))
-        if figures and (item := _LIST_NUMBER.match(text, start)) and int(item[1]) in (1, listed + 1):
+        item = _LIST_NUMBER.match(text, start) if figures else None
+        if item and int(item[1]) in (1, listed + 1):
             figures, listed = False, int(item[1])
         if figures or any(map(str.isalpha, part)) or (part.strip() and len(ends) == 1):
             spans.append((end - len(part.lstrip()), start + len(part.rstrip())))
@@ -29,4 +31,5 @@ def sentence_spans(text: str, *, numbers: bool = False) -> list[tuple[int, int]]
 
 
 def sentences(text: str) -> list[str]:
+    """Return the sentences of `text`."""
     return [text[start:end] for start, end in sentence_spans(text)]

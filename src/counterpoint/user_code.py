@@ -8,10 +8,12 @@ from counterpoint.errors import InputError, first_line
 
 
 def import_file(name: str | Path) -> ModuleType:
+    """Run the Python file at this path, and return it as a module."""
     return import_source(*read_source(name))
 
 
 def read_source(name: str | Path) -> tuple[str, bytes]:
+    """Return a Python file's path, with `~` expanded, and its contents."""
     path = Path(name).expanduser()
     if path.suffix != ".py" or not path.is_file():
         raise InputError(f"{path} is not a Python file. Give the path of the .py file with your code.")
@@ -22,7 +24,10 @@ def read_source(name: str | Path) -> tuple[str, bytes]:
 
 
 def import_source(path: str, source: bytes) -> ModuleType:
-    """From the source, because cached bytecode misses an edit of equal length within one second."""
+    """Run `source` as the module in the file `path`, and return that module.
+
+    Python's own import is not used, because cached bytecode misses an edit of equal length within a second.
+    """
     module = ModuleType(f"counterpoint_user_{Path(path).stem}")
     vars(module).update(__file__=path, __source__=source)
     sys.modules[module.__name__] = module

@@ -1,4 +1,4 @@
-"""`counterpoint methods`."""
+"""The `counterpoint methods` command, which lists the decoding methods."""
 
 import inspect
 from dataclasses import MISSING, fields

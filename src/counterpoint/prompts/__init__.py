@@ -1,1 +1,1 @@
-"""From a request to the tokens of each branch's prompt."""
+"""Turns a request into the token ids of each branch's prompt."""

@@ -6,25 +6,31 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from counterpoint.errors import InputError, first_line
+from counterpoint.prompts.context import RequestContext
 from counterpoint.prompts.encoder import TextEncoder
-from counterpoint.prompts.inline import with_passages
-from counterpoint.prompts.messages import text_messages
+from counterpoint.prompts.messages import Message
 from counterpoint.prompts.templates import CHAT_QUESTION, Template, find_template
-from counterpoint.request import Message, Request, TokenPrompt
+from counterpoint.request import Request, TokenPrompt
 
 RESERVED_TEMPLATE_ARGUMENTS = ("tokenize", "add_generation_prompt", "conversation", "messages", "return_dict")
 
 
 class PromptBuilder:
+    """Writes and tokenises prompts with one model's tokenizer and chat template.
+
+    `model_name` is for error messages. `has_encoder` says that the model is an encoder-decoder.
+    """
+
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, model_name: str, has_encoder: bool = False
     ) -> None:
         self._tokenizer = tokenizer
         self._model_name = model_name
-        self.encoder = TextEncoder(tokenizer)
+        self.encoder = TextEncoder(tokenizer, has_encoder=has_encoder)
         self.can_think = "</think>" in str(tokenizer.chat_template)
 
     def is_chat(self, request: Request) -> bool:
+        """Whether the request goes through the chat template. Refuses one that needs a missing template."""
         if request.prompt is not None:
             return False
         has_template = bool(self._tokenizer.chat_template)
@@ -36,10 +42,19 @@ class PromptBuilder:
         return has_template and request.chat is not False
 
     def text(self, request: Request, context: str, template_arguments: Mapping[str, Any]) -> str:
-        """The prompt of a question or a conversation, shielded for `TextEncoder.encode`."""
+        """The same as `write`, for a request."""
+        return self.write(RequestContext(request), context, template_arguments)
+
+    def write(self, source: RequestContext, context: str, template_arguments: Mapping[str, Any]) -> str:
+        """Return the prompt of a question or a conversation, with `context` in the place of its own.
+
+        `template_arguments` go to the chat template. Users' text in the result is shielded, so the result
+        is only fit for `tokens`.
+        """
+        request = source.request
         chat = self.is_chat(request)
         if request.messages is not None:
-            return self._render(self._with_context(request, context), template_arguments)
+            return self._render(_conversation(source, context), template_arguments)
         template = find_template(request.template)
         values = {"context": context, "question": request.question or "", "topic": request.topic or ""}
         if not chat:
@@ -48,6 +63,7 @@ class PromptBuilder:
         return self._render([turn], template_arguments)
 
     def tokens(self, request: Request, text: str) -> list[int]:
+        """Return the token ids of `text`, which is a prompt of this request. They are never empty."""
         if isinstance(text, TokenPrompt):
             return list(text.tokens)
         # A chat template writes its own BOS.
@@ -55,28 +71,16 @@ class PromptBuilder:
         return tokens or [self.start_token()]
 
     def start_token(self) -> int:
-        """Stands for an empty prompt."""
+        """Return the token that stands for an empty prompt: the BOS, or else the EOS."""
         for token in (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id):
             if isinstance(token, int):
                 return token
         raise InputError(f"The prompt is empty, and {self._model_name} has no BOS or EOS. Give some text.")
 
-    def _with_context(self, request: Request, context: str) -> list[Message]:
-        turns = text_messages(request.messages or [])
-        if request.passages:
-            return with_passages(turns, request.passages, context)
-        if context:
-            asked = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
-            if not asked:
-                raise InputError("The context goes into the last user message, and there is none. Add one.")
-            turn = turns[asked[-1]]
-            content = CHAT_QUESTION.fill({"context": context, "question": turn["content"]})
-            turns[asked[-1]] = {**turn, "content": content}
-        return turns
-
     def _render(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
-        if reserved := [name for name in RESERVED_TEMPLATE_ARGUMENTS if name in arguments]:
-            raise InputError(f"chat_template_kwargs cannot set {reserved[0]}. Leave it out.")
+        for name in RESERVED_TEMPLATE_ARGUMENTS:
+            if name in arguments:
+                raise InputError(f"chat_template_kwargs cannot set {name}. Leave it out.")
         shielded = [self.encoder.shield(turn, keep_markup=turn["role"] == "assistant") for turn in messages]
         try:
             return str(
@@ -93,8 +97,23 @@ class PromptBuilder:
             ) from error
 
 
+def _conversation(source: RequestContext, context: str) -> list[Message]:
+    """The messages, with `context` where their passages stand, or else before the last user message."""
+    if source.passages:
+        return source.turns_with(context)
+    turns = list(source.turns)
+    if context:
+        asked = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
+        if not asked:
+            raise InputError("The context goes into the last user message, and there is none. Add one.")
+        turn = turns[asked[-1]]
+        content = CHAT_QUESTION.fill({"context": context, "question": turn["content"]})
+        turns[asked[-1]] = {**turn, "content": content}
+    return turns
+
+
 def check_template_fields(request: Request, template: Template) -> None:
-    """Every field that the template needs is given, and none that is given would be dropped."""
+    """Refuse a request that lacks a field which the template needs, or gives one that it would drop."""
     for name in ("question", "topic"):
         given = bool((getattr(request, name) or "").strip())
         if template.uses(name) and not given:
@@ -104,5 +123,5 @@ def check_template_fields(request: Request, template: Template) -> None:
             raise InputError(
                 f"The template has no place for the {name}. Leave it out, or use a template with {{{name}}}."
             )
-    if template.summary and not request.context_text:
+    if template.summary and not RequestContext(request).length:
         raise InputError("A summary needs a document. Give it as the context.")

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from counterpoint.errors import InputError
-from counterpoint.prompts.fitting import BranchPrompter, check_fits, fit_prompts, prompt_tokens
+from counterpoint.prompts.builder import PromptBuilder
+from counterpoint.prompts.context import RequestContext
+from counterpoint.prompts.fitting import BranchPrompter, fit_prompts, naming_the_remedy
 from counterpoint.request import Request, TokenQuery, is_list_of
 
 # Tokenised after its prompt, a continuation can be a little longer than by itself.
@@ -13,73 +15,85 @@ JOIN_TOKENS = 2
 
 def split_continuations(
     request: Request,
-    readers: Sequence[BranchPrompter],
+    prompters: Sequence[BranchPrompter],
     template_arguments: Mapping[str, Any],
     continuations: Sequence[str],
     *,
     truncate: bool,
     has_encoder: bool,
 ) -> tuple[list[list[int]], list[list[int]]]:
-    """Returns each branch's prompt and each continuation, which is the same for every branch."""
-    builder = readers[0].builder
+    """Return the token ids of each branch's prompt, and of each continuation, which all branches share.
+
+    With `truncate`, the context is cut to leave room for the longest continuation.
+    """
+    builder = prompters[0].builder
+    with naming_the_remedy(can_truncate=False):
+        for text in continuations:
+            prompters[0].check_text(text, "continuation")
     if request.prompt is None:
         continuations = builder.encoder.shield(continuations)
 
-    def alone(text: str) -> list[int]:
-        return builder.encoder.encode(text, add_special_tokens=False)
-
-    room = (
-        0
-        if has_encoder or not truncate
-        else JOIN_TOKENS + max(map(len, map(alone, continuations)), default=0)
-    )
+    room = 0
+    if truncate and not has_encoder:
+        room = JOIN_TOKENS + max((len(_alone(builder, text)) for text in continuations), default=0)
     fitted = fit_prompts(
-        request, readers, template_arguments, least_room=room, wanted_room=room if truncate else None
+        request, prompters, template_arguments, least_room=room, wanted_room=room if truncate else None
     )
     if has_encoder:
-        targets = [alone(text) for text in continuations]
-        for reader in readers:
-            check_fits(request, reader, 0, max(map(len, targets), default=0), truncating=True)
+        targets = [_alone(builder, text) for text in continuations]
+        with naming_the_remedy(can_truncate=False):
+            for prompter in prompters:
+                prompter.check_fits(0, max(map(len, targets), default=0))
         return fitted.tokens, targets
 
     # Space that ends the prompt belongs to the next word's token, so it moves to the continuation.
     stem = fitted.texts[0].rstrip()
     space = fitted.texts[0][len(stem) :]
-    prompts = [
-        prompt_tokens(request, reader, text.removesuffix(space))
-        for reader, text in zip(readers, fitted.texts, strict=True)
-    ]
-    targets = []
-    for text in continuations:
-        if not text:
-            tokens = []
-        elif stem:
-            tokens = builder.tokens(request, stem + space + text)[len(prompts[0]) :]
-        else:
-            tokens = alone(space + text)
-            tokens = tokens[tokens[0] == builder.start_token() :]
-        if text and not tokens:
-            raise InputError(
-                f"The continuation {text!r:.80} merges into the prompt's last token, so nothing is left to "
-                "score. Start it with a space, or end the prompt at a word's end."
-            )
-        targets.append(tokens)
-    for reader, prompt in zip(readers, prompts, strict=True):
-        # A continuation's last token is predicted but never fed.
-        check_fits(request, reader, len(prompt), max(map(len, targets), default=1) - 1, truncating=truncate)
+    with naming_the_remedy(can_truncate=not truncate and RequestContext(request).length > 0):
+        prompts = [
+            prompter.tokens(request, text.removesuffix(space))
+            for prompter, text in zip(prompters, fitted.texts, strict=True)
+        ]
+        targets = [
+            _tokens_after(builder, request, stem, len(prompts[0]), space + text) if text else []
+            for text in continuations
+        ]
+        for prompter, prompt in zip(prompters, prompts, strict=True):
+            # A continuation's last token is predicted but never fed.
+            prompter.check_fits(len(prompt), max(map(len, targets), default=1) - 1)
     return prompts, targets
 
 
 def given_tokens(
-    request: Request, readers: Sequence[BranchPrompter], query: TokenQuery, has_encoder: bool
+    request: Request, prompters: Sequence[BranchPrompter], query: TokenQuery, has_encoder: bool
 ) -> tuple[list[list[int]], list[list[int]]]:
-    """The same for a query that is tokenised already."""
-    parts = query.prompt, query.continuation
-    if not all(is_list_of(part, int) and min(part, default=0) >= 0 for part in parts):
-        raise InputError("A TokenQuery takes two lists of token ids.")
-    tokens = list(query.prompt) or [readers[0].builder.start_token()]
-    prompts = [tokens[-(reader.branch.window or 0) :] for reader in readers]
-    for reader, prompt in zip(readers, prompts, strict=True):
-        room = 0 if has_encoder else len(query.continuation) - 1
-        check_fits(request, reader, len(prompt), room, truncating=False)
+    """Return the same as `split_continuations`, for a query that is tokenised already."""
+    for part in (query.prompt, query.continuation):
+        if not is_list_of(part, int) or min(part, default=0) < 0:
+            raise InputError("A TokenQuery takes two lists of token ids.")
+    tokens = list(query.prompt) or [prompters[0].builder.start_token()]
+    prompts = [tokens[-(prompter.branch.window or 0) :] for prompter in prompters]
+    with naming_the_remedy(can_truncate=False):
+        for prompter, prompt in zip(prompters, prompts, strict=True):
+            prompter.check_fits(len(prompt), 0 if has_encoder else len(query.continuation) - 1)
     return prompts, [list(query.continuation)]
+
+
+def _alone(builder: PromptBuilder, text: str) -> list[int]:
+    return builder.encoder.encode(text, add_special_tokens=False)
+
+
+def _tokens_after(builder: PromptBuilder, request: Request, stem: str, count: int, text: str) -> list[int]:
+    """The tokens that `text` adds to the prompt `stem`, which has `count` tokens by itself."""
+    if stem:
+        tokens = builder.tokens(request, stem + text)[count:]
+    else:
+        tokens = _alone(builder, text)
+        if tokens[:1] == [builder.start_token()]:
+            tokens = tokens[1:]
+    if not tokens:
+        raise InputError(
+            f"The continuation {text!r:.80} merges into the prompt's last token, so nothing is left to "
+            "score. Start it with a space, or end the prompt at a word's end."
+        )
+    return tokens

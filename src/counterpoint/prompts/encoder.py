@@ -1,4 +1,4 @@
-"""Tokenises prompts so that control tokens inside users' text stay text."""
+"""Tokenises prompts: it adds the right special tokens, and keeps control tokens in users' text as text."""
 
 import re
 import uuid
@@ -14,7 +14,13 @@ _BREAK = str(uuid.uuid4().int)
 
 
 class TextEncoder:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Turns text into token ids for one tokenizer.
+
+    With `has_encoder`, prompts go to an encoder, which expects the EOS that the tokenizer appends. A decoder
+    would read that EOS as the end of the text, so its prompts never get one.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, *, has_encoder: bool = False) -> None:
         self._tokenizer = tokenizer
         added = list(getattr(tokenizer, "added_tokens_decoder", {}).values())
         special = {*tokenizer.all_special_tokens, *(token.content for token in added if token.special)}
@@ -24,8 +30,14 @@ class TextEncoder:
         self._control = _starts_of(special | markup)
         self._anchor = self._plain("\n")
 
+        # The special tokens that the tokenizer puts around any text.
+        inner, outer = self._plain("a"), list(tokenizer.encode("a"))
+        start = outer.index(inner[0]) if inner else len(outer)
+        self._prefix = outer[:start]
+        self._suffix = outer[start + len(inner) :] if has_encoder else []
+
     def shield(self, value: Any, *, keep_markup: bool = False) -> Any:
-        """Marks the control tokens in a text, or in the texts of a message.
+        """Return a text, or a message or list of texts, in which `encode` reads control tokens as text.
 
         `keep_markup` spares tags such as `</think>`, which templates look for in the model's earlier turns.
         """
@@ -38,6 +50,10 @@ class TextEncoder:
         return value
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """Return the token ids of `text`, which may hold shielded parts.
+
+        `add_special_tokens` adds the tokenizer's BOS, and an encoder's EOS, unless the text has them already.
+        """
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -45,23 +61,20 @@ class TextEncoder:
                 f"The text holds {text[error.start]!a}, which is not a character. Decode its source as UTF-8."
             ) from None
         first, *rest = text.split(_BREAK)
-        if not rest:
-            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
         tokens = self._plain(first)
         for part in rest:
             # After an anchor, because some tokenizers put a space before the start of a text.
             anchored = self._plain(f"\n{part}")
             count = len(self._anchor)
             tokens += anchored[count:] if anchored[:count] == self._anchor else self._plain(part)
-        return self._wrap(tokens) if add_special_tokens else tokens
+        if add_special_tokens and tokens[: len(self._prefix)] != self._prefix:
+            tokens = self._prefix + tokens
+        if add_special_tokens and tokens[-len(self._suffix) :] != self._suffix:
+            tokens = tokens + self._suffix
+        return tokens
 
     def _plain(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
-    def _wrap(self, tokens: list[int]) -> list[int]:
-        inner, outer = self._plain("a"), list(self._tokenizer.encode("a"))
-        start = outer.index(inner[0])
-        return [*outer[:start], *tokens, *outer[start + len(inner) :]]
 
 
 def _starts_of(tokens: Iterable[str]) -> re.Pattern[str]:

@@ -1,14 +1,21 @@
 """Finds the context that an application has already put into its messages, and takes it out."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from counterpoint.errors import InputError
 from counterpoint.prompts.messages import Message
 
 Delimiters = tuple[str, str]
 
+# Stands between the documents of a context.
+SEPARATOR = "\n\n"
+_NOT_SPACE = re.compile(r"\S")
+
 _LLAMAINDEX_RULE = "-" * 21
+# What popular applications put around context, and the application's name.
 # An empty second delimiter means the end of the message.
 STOCK_DELIMITERS: dict[Delimiters, str] = {
     ("<context>", "</context>"): "context-tags",
@@ -23,15 +30,23 @@ STOCK_DELIMITERS: dict[Delimiters, str] = {
 
 @dataclass(frozen=True)
 class Passage:
+    """Context that stands at `content[start:end]`, where `content` is the text of message number `turn`."""
+
     turn: int
+    content: str
     start: int
-    text: str
+    end: int
     delimiters: Delimiters | None
-    """`None` for a tool's result."""
+    """What encloses it, or `None` for a tool's result."""
+
+    @property
+    def text(self) -> str:
+        """The passage itself."""
+        return self.content[self.start : self.end]
 
 
 def read_delimiters(text: str) -> Delimiters:
-    """From `OPEN...CLOSE`, in which `\\n` is a line break."""
+    """Read a pair of delimiters from `OPEN...CLOSE`, in which `\\n` is a line break."""
     opener, dots, closer = text.replace("\\n", "\n").partition("...")
     if not (dots and opener.strip()):
         raise InputError(
@@ -41,29 +56,37 @@ def read_delimiters(text: str) -> Delimiters:
 
 
 def check_delimiters(pairs: object) -> None:
-    if not isinstance(pairs, list | tuple) or not all(
-        isinstance(pair, list | tuple) and [type(part) for part in pair] == [str, str] and pair[0]
-        for pair in pairs
-    ):
+    """Refuse anything but a list of pairs of strings, in which each first string is not empty."""
+
+    def is_pair(pair: object) -> bool:
+        return isinstance(pair, list | tuple) and list(map(type, pair)) == [str, str] and pair[0] != ""
+
+    if not isinstance(pairs, list | tuple) or not all(map(is_pair, pairs)):
         raise InputError('context_between must be a list of pairs, such as [("<context>", "</context>")].')
 
 
+def has_text(text: str, start: int, end: int) -> bool:
+    """Whether `text[start:end]` holds anything but space. It makes no copy."""
+    return _NOT_SPACE.search(text, start, end) is not None
+
+
 def find_passages(turns: Sequence[Message], pairs: Sequence[Delimiters], in_tools: bool) -> list[Passage]:
-    """In each message, the first pair of delimiters that encloses any text decides."""
-    passages: list[Passage] = []
+    """Return the passages between the `pairs` of delimiters, and with `in_tools` the results of tool calls.
+
+    In each message, only the first pair that encloses any text is used. Assistant messages are not searched.
+    """
+    passages = []
     for index, turn in enumerate(turns):
-        text = turn["content"]
+        content = turn["content"]
         if turn["role"] == "tool":
-            passages += [Passage(index, 0, text, None)] if in_tools and text.strip() else []
+            if in_tools and has_text(content, 0, len(content)):
+                passages.append(Passage(index, content, 0, len(content), None))
         elif turn["role"] != "assistant":
-            found = (
-                [
-                    Passage(index, start, text[start:end], (opener, closer))
-                    for start, end in _spans(text, opener, closer)
-                ]
-                for opener, closer in pairs
-            )
-            passages += next(filter(None, found), [])
+            for opener, closer in pairs:
+                spans = list(_spans(content, opener, closer))
+                passages += [Passage(index, content, start, end, (opener, closer)) for start, end in spans]
+                if spans:
+                    break
     return passages
 
 
@@ -77,27 +100,33 @@ def _spans(text: str, opener: str, closer: str) -> Iterator[tuple[int, int]]:
             return
         following = -1 if closer.strip() == opener.strip() else text.find(opener, first + len(closer))
         end = text.rfind(closer, start, following if following >= 0 else len(text))
-        if text[start:end].strip():
+        if has_text(text, start, end):
             yield start, end
         start = following
 
 
 def with_passages(turns: Sequence[Message], passages: Sequence[Passage], context: str) -> list[Message]:
-    """Puts `context` where the passages stand. Their own text, or a start of it, keeps its places."""
-    parts = [context if index == 0 else "" for index in range(len(passages))]
-    if "\n\n".join(passage.text for passage in passages).startswith(context):
-        parts, left = [], len(context)
-        for passage in passages:
-            parts.append(passage.text[: max(left, 0)])
-            left -= len(passage.text) + 2
+    """Return the messages with `context` where the passages stand.
+
+    If `context` is the passages' joined text, or a start of it, each keeps its place. Any other text goes
+    where the first passage stands.
+    """
+    parts, left = [], len(context)
+    for passage in passages:
+        parts.append(passage.content[passage.start : min(passage.end, passage.start + max(left, 0))])
+        left -= passage.end - passage.start + len(SEPARATOR)
+    if not SEPARATOR.join(parts).startswith(context):
+        parts = [context if index == 0 else "" for index in range(len(passages))]
     return in_place(turns, passages, parts)
 
 
 def in_place(turns: Sequence[Message], passages: Sequence[Passage], parts: Sequence[str]) -> list[Message]:
-    """Puts one of the `parts` where each passage stands."""
+    """Return the messages with one of the `parts` in the place of each passage."""
     changed = list(turns)
-    for passage, part in reversed(list(zip(passages, parts, strict=True))):
-        turn = changed[passage.turn]
-        before, after = turn["content"][: passage.start], turn["content"][passage.start + len(passage.text) :]
-        changed[passage.turn] = {**turn, "content": before + part + after}
+    for index, pairs in groupby(zip(passages, parts, strict=True), key=lambda pair: pair[0].turn):
+        content, pieces, position = turns[index]["content"], [], 0
+        for passage, part in pairs:
+            pieces += [content[position : passage.start], part]
+            position = passage.end
+        changed[index] = {**turns[index], "content": "".join([*pieces, content[position:]])}
     return changed

@@ -9,7 +9,7 @@ Message = Mapping[str, Any]
 
 
 def text_messages(messages: Sequence[Message]) -> list[Message]:
-    """The same messages, with each one's content as one string."""
+    """Return the same messages with each one's content as one string. Refuses content that is not text."""
     return [_as_text(message, number) for number, message in enumerate(messages, 1)]
 
 

@@ -1,73 +1,73 @@
 """The prompts that citations need: the request's own, with each part of its context left out in turn."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from counterpoint.completion import CitedSpan
 from counterpoint.errors import InputError
 from counterpoint.options import CitedUnit
-from counterpoint.prompts.fitting import BranchPrompter, prompt_text, prompt_tokens
+from counterpoint.prompts.context import RequestContext
+from counterpoint.prompts.fitting import BranchPrompter
 from counterpoint.request import Request
 from counterpoint.sentences import sentence_spans
 
-# Each costs up to one reading of the prompt.
+# Each source costs up to one reading of the prompt.
 MAX_SOURCES = 256
 
 
 @dataclass(frozen=True)
 class Omissions:
+    """The sources that an answer may cite, and the main branch's prompt without each of them."""
+
     spans: list[CitedSpan]
-    """Their dependence is still to be measured."""
+    """The sources. Their `dependence` is 0 until it is measured."""
     prompts: list[list[int]]
-    """One without each span."""
+    """For each source, the token ids of the prompt without it."""
     bare: list[int]
-    """With no context at all."""
+    """The token ids of the prompt with no context at all."""
 
 
 def check_citable(request: Request) -> None:
-    if not request.context_text:
+    """Refuse to cite for a request that has no documents."""
+    if not RequestContext(request).length:
         raise InputError("cite names the documents that an answer depends on, and this request has none.")
 
 
 def omissions(
     request: Request,
-    reader: BranchPrompter,
+    prompter: BranchPrompter,
     template_arguments: Mapping[str, Any],
     unit: CitedUnit,
     read: int,
 ) -> Omissions:
-    """The model reads the first `read` characters of the context."""
-    documents = list(_within(request.documents, read))
-    spans = [
-        CitedSpan(index, start, end, document[start:end], 0.0)
-        for index, document in enumerate(documents)
-        if document.strip()
-        for start, end in (
-            sentence_spans(document, numbers=True) if unit == "sentence" else [(0, len(document))]
-        )
-    ]
+    """Split the context into sources, by document or by sentence, and build the prompt without each.
+
+    `prompter` is the main branch's. Only the first `read` characters of the context were read, and count.
+    """
+    source = RequestContext(request)
+    parts = source.parts_within(read)
+    # Passages keep their places in the messages even when none of their text was read.
+    documents = {part.number - 1: part.text for part in parts if part.text or source.passages}
+    spans = []
+    for index, text in documents.items():
+        if text.strip():
+            edges = sentence_spans(text, numbers=True) if unit == "sentence" else [(0, len(text))]
+            spans += [CitedSpan(index, start, end, text[start:end], 0.0) for start, end in edges]
     if len(spans) > MAX_SOURCES:
         remedy = "Cite by document, or send less." if unit == "sentence" else "Send fewer."
         raise InputError(f"cite takes up to {MAX_SOURCES} {unit}s, and there are {len(spans)}. {remedy}")
 
     def prompt(texts: Sequence[str]) -> list[int]:
-        changed = request.with_documents(texts)
+        changed = RequestContext(source.with_documents(texts))
         # With no context at all a template changes its instruction too, which would count as dependence.
-        context = changed.context_text or ("" if request.passages else " ")
-        return prompt_tokens(changed, reader, prompt_text(changed, reader, context, template_arguments))
+        context = changed.text() or ("" if source.passages else " ")
+        return prompter.tokens(changed.request, prompter.text(changed, context, template_arguments))
 
     def without(span: CitedSpan) -> list[str]:
         text = documents[span.document]
         before, after = text[: span.start], text[span.end :].lstrip()
         rest = before + after if after else before.rstrip()
-        return [*documents[: span.document], rest, *documents[span.document + 1 :]]
+        return list((documents | {span.document: rest}).values())
 
     return Omissions(spans, [prompt(without(span)) for span in spans], prompt([""] * len(documents)))
-
-
-def _within(documents: Sequence[str], length: int) -> Iterator[str]:
-    """Cuts the documents where `Request.context_text` would be cut at `length`."""
-    for document in documents:
-        yield document[: max(length, 0)]
-        length -= len(document) + 2 if document.strip() else 0

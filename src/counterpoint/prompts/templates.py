@@ -1,4 +1,4 @@
-"""The wording around a question and its context."""
+"""Prompt templates: the wording around a question and its context."""
 
 import re
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from counterpoint.errors import InputError
 
+# In a template given as text, it stands between the prompts with and without the context.
 SEPARATOR = "‖"
 _PLACEHOLDER = re.compile(r"\{(context|question|topic)\}")
 
@@ -26,10 +27,14 @@ class Template:
             raise InputError("A template needs {context} in its first prompt, and not in its second.")
 
     def uses(self, field: str) -> bool:
+        """Whether either prompt has the placeholder of this field."""
         return f"{{{field}}}" in self.with_context + self.without_context
 
     def fill(self, values: Mapping[str, str]) -> str:
-        """One pass, so that braces in the values stay text."""
+        """Return the prompt for these `values`, which is the second one if their context is empty.
+
+        Braces inside the values stay text.
+        """
         wording = self.with_context if values["context"] else self.without_context
         return _PLACEHOLDER.sub(lambda match: values[match[1]], wording)
 
@@ -47,6 +52,7 @@ def _summary(instruction: str) -> Template:
 _REFERENCES = "{context} \nUsing only the references listed above, answer the following question: \n"
 CHAT_QUESTION = Template(_REFERENCES + "{question}", "{question}")
 
+# The papers' own wording, to the character.
 TEMPLATES = {
     "qa": Template(
         _REFERENCES + "Question: {question}\nAnswer:",
@@ -63,7 +69,7 @@ TEMPLATES = {
 
 
 def find_template(template: str | Template | None) -> Template:
-    """By name, or from the user's own wording."""
+    """Return the built-in template of this name, or make one from text with placeholders. `None` is `qa`."""
     if isinstance(template, Template):
         return template
     if template is None:
@@ -78,7 +84,9 @@ def find_template(template: str | Template | None) -> Template:
     if "{context}" not in template:
         return Template(f"{{context}}\n{template}", template)
     if SEPARATOR in template:
-        return Template(*re.split(f" ?{SEPARATOR} ?", template, maxsplit=1))  # type: ignore[arg-type]
+        with_context, without_context = re.split(f" ?{SEPARATOR} ?", template, maxsplit=1)
+        return Template(with_context, without_context)
+    # The context's line goes with it, unless that line holds the question or the topic too.
     lines = template.splitlines(keepends=True)
     bare = "".join(line for line in lines if set(_PLACEHOLDER.findall(line)) != {"context"})
     return Template(template, bare.replace("{context}", "").lstrip())
