@@ -30,9 +30,9 @@ def wire(server, library):
         (prompt,) = [prompt] if isinstance(prompt, str) else prompt
         wanted, plain = (
             library.generate(
-                prompt=prompt, contrast_prompt=prompt.replace(CONTEXT, ""), max_tokens=40, method=own
+                prompt=prompt, contrast_prompt=prompt.replace(CONTEXT, ""), max_tokens=40, method=method
             )
-            for own in ("adacad", "plain")
+            for method in ("adacad", "plain")
         )
         assert answer.strip() == wanted.text.strip() != plain.text.strip()
 

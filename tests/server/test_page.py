@@ -15,7 +15,9 @@ def page(browser):
     page, faults = browser.new_page(), []
     page.on("pageerror", lambda error: faults.append(error))
     page.on("dialog", lambda dialog: faults.append(dialog))
-    page.on("request", lambda own: own.url.startswith(("http://127.0.0.1:", "data:")) or faults.append(own))
+    page.on(
+        "request", lambda sent: sent.url.startswith(("http://127.0.0.1:", "data:")) or faults.append(sent)
+    )
     yield page
     page.close()
     assert not faults
@@ -35,11 +37,13 @@ def test_answers_stand_side_by_side_and_tokens_open_by_keyboard(page, server, li
     page.get_by_label("lgcd:adapter=recall").check()
     run(page)
     expect(page.locator("article h2")).to_have_text(["plain", "adacad", "lgcd:adapter=recall"])
-    assert len({own.bounding_box()["y"] for own in page.locator("article").all()}) == 1
+    assert len({answer.bounding_box()["y"] for answer in page.locator("article").all()}) == 1
     wanted = library.generate(messages=USER, context=[CONTEXT, "It is cold."], max_tokens=12, trace=True)
     tokens = page.get_by_label("The answer of adacad").get_by_role("option")
     assert tokens.all_text_contents() == [step.text for step in wanted.trace]
-    assert len(set(tokens.evaluate_all("all => all.map(own => getComputedStyle(own).backgroundColor)"))) > 3
+    assert (
+        len(set(tokens.evaluate_all("all => all.map(token => getComputedStyle(token).backgroundColor)"))) > 3
+    )
 
     page.locator("#run").focus()
     for key in ("Tab", "Tab", "ArrowRight"):
@@ -84,14 +88,56 @@ def test_errors_show_and_stop_cancels(page, server):
     eventually(lambda: server.metric("requests_total", method="slow", outcome="cancelled") > cancelled)
 
 
-def test_a_key_unlocks_a_model_with_no_chat_template(page, kit, tmp_path):
-    with running(tmp_path / "log", kit.folder, key="sesame") as server:
+def test_the_users_text_outlasts_examples_and_reloads(page, server):
+    documents, restore = page.get_by_label("Documents"), page.get_by_role("button", name="Restore my text")
+    page.goto(server.url)
+    page.get_by_role("button", name="Summary").click()
+    expect(restore).to_be_hidden()
+    documents.fill("My contract.")
+    page.get_by_label("Question").fill("When does it end?")
+    page.reload()
+    expect(documents).to_have_value("My contract.")
+
+    for name in ("Summary", "Two documents"):
+        page.get_by_role("button", name=name).click()
+    documents.fill("My second text.")
+    page.get_by_role("button", name="Changed fact").click()
+    page.reload()
+    for text in ("My second text.", "My contract."):
+        restore.click()
+        expect(documents).to_have_value(text)
+    expect(page.get_by_label("Question")).to_have_value("When does it end?")
+    restore.click()
+    expect(documents).to_have_value("My second text.")
+
+
+def test_each_page_sends_a_salt_of_its_own(page, server):
+    salts = []
+    page.on("request", lambda sent: sent.method == "POST" and salts.append(sent.post_data_json["cache_salt"]))
+    for _ in range(2):
+        page.goto(server.url)
+        page.get_by_label("Most tokens").fill("1")
+        run(page)
+    assert salts[0] == salts[1] != salts[2] == salts[3]
+
+
+def test_a_key_unlocks_a_model_with_no_chat_template_and_cut_documents_are_named(page, kit, tmp_path):
+    with running(tmp_path / "log", kit.folder, "--truncate", key="sesame") as server:
         page.goto(server.url)
         page.get_by_label("API key").fill("sesame")
         page.keyboard.press("Enter")
         run(page)
         assert server.metric("requests_total", method="adacad", outcome="finished") == 1
         assert "sesame" not in page.locator("#request").text_content()
+        expect(page.get_by_label("Notes on adacad")).to_be_hidden()
+
+        documents = ["1234567890" * 300, "The door code is 4711."]
+        page.get_by_label("Documents").fill("\n---\n".join(documents))
+        run(page)
+        command = shlex.split(page.locator("#request").text_content())
+        notes = server.http.post(command[1], content=command[-1]).json()["counterpoint"]["notes"]
+        assert notes
+        expect(page.get_by_label("Notes on adacad").get_by_role("listitem")).to_have_text(notes)
 
 
 def test_citations_show_a_documents_text_as_text(page, server, library):

@@ -1,4 +1,4 @@
-"""OpenAI's API, through its own client, against a real process."""
+"""OpenAI's API, through its source client, against a real process."""
 
 import json
 import math
@@ -9,8 +9,11 @@ import pytest
 from cases import CONTEXT, QUESTION
 from serving import USER, eventually, say
 
+from counterpoint.options import DecodingOptions
+from counterpoint.server.chat import ChatBody
+from counterpoint.server.completions import CompletionBody
 from counterpoint.server.errors import ApiError
-from counterpoint.server.schemas import ChatBody, TextBody
+from counterpoint.server.settings import Limits
 
 IDS = {"return_token_ids": True}
 
@@ -21,7 +24,7 @@ def create(server, extra=None, **body):
 
 
 @pytest.mark.parametrize(
-    ("served", "own"),
+    ("served", "local"),
     [
         *((spec, spec) for spec in ("plain", "adacad", "cad:alpha=2", "dola", "contrastive-search")),
         ("lgcd:adapter=recall", "lgcd:adapter={adapter}"),
@@ -29,10 +32,10 @@ def create(server, extra=None, **body):
         ("cd:amateur=small", "cd:amateur={amateur}"),
     ],
 )
-def test_every_method_gives_the_librarys_tokens(server, library, kit, served, own):
-    wanted = library.generate(messages=USER, context=CONTEXT, method=kit.spec(own), max_tokens=12)
+def test_every_method_gives_the_librarys_tokens(server, library, kit, served, local):
+    wanted = library.generate(messages=USER, context=CONTEXT, method=kit.spec(local), max_tokens=12)
     plain = library.generate(messages=USER, context=CONTEXT, method="plain", max_tokens=12)
-    assert (wanted.token_ids == plain.token_ids) == (own == "plain")
+    assert (wanted.token_ids == plain.token_ids) == (local == "plain")
 
     reply = create(server, {"documents": [CONTEXT], "method": served})
     (choice,) = reply.choices
@@ -65,7 +68,7 @@ def test_every_method_gives_the_librarys_tokens(server, library, kit, served, ow
     ],
 )
 def test_options_reach_the_engine(server, library, options):
-    wanted, usual = (library.generate(messages=USER, max_tokens=12, **own) for own in (options, {}))
+    wanted, usual = (library.generate(messages=USER, max_tokens=12, **given) for given in (options, {}))
     assert server.chat(**options)["choices"][0]["token_ids"] == wanted.token_ids != usual.token_ids
 
 
@@ -84,6 +87,30 @@ def test_n_samples_differ_and_repeat_under_a_seed(server):
     assert streamed == tokens
 
 
+@pytest.mark.parametrize(
+    "asked", [{"n": 3}, {"n": 3, "top_p": 0.9}, {"top_p": 0.9}, {"top_k": 40}, {"min_p": 0.01}]
+)
+def test_a_request_that_asks_for_sampling_samples_with_no_temperature(server, asked):
+    def tokens(**more):
+        return [tuple(choice["token_ids"]) for choice in server.chat(**asked, seed=1, **more)["choices"]]
+
+    greedy = tuple(server.chat()["choices"][0]["token_ids"])
+    assert tokens() == tokens(temperature=1)
+    assert len({greedy, *tokens()}) == 1 + asked.get("n", 1)
+    assert set(tokens(temperature=0)) == {greedy}
+
+
+def test_neutral_values_and_a_seed_stay_greedy(server):
+    assert server.chat(n=1, top_p=1, top_k=0, min_p=0, seed=7)["choices"] == server.chat()["choices"]
+
+
+def test_every_decoding_option_is_a_field():
+    assert DecodingOptions.model_fields.keys() <= ChatBody.model_fields.keys()
+    assert DecodingOptions.model_fields.keys() - CompletionBody.model_fields.keys() == {
+        "chat_template_kwargs"
+    }
+
+
 def test_streamed_korean_stops_before_a_stop_string(server, library):
     method = say(library.tokenizer, "서울 🌧\u2028 END more")
     chunks = create(server, {"method": method}, stop=" END", stream=True, max_tokens=40)
@@ -94,17 +121,20 @@ def test_logprobs_label_both_values_and_give_raw_bytes(server, library):
     extra = {"documents": [CONTEXT], "method": "cad"}
     content = create(server, extra, logprobs=True, top_logprobs=3).choices[0].logprobs.content
     wanted = library.generate(messages=USER, context=CONTEXT, method="cad", max_tokens=12, logprobs=3)
-    assert [own.logprob for own in content] == pytest.approx(
-        [own.contrasted for own in wanted.logprobs], abs=1e-3
+    assert bytes(byte for entry in content for byte in entry.bytes).decode(errors="replace") == wanted.text
+    # The last two tokens complete no character, so they are not in the text.
+    in_text = wanted.logprobs[:-2]
+    assert [entry.logprob for entry in content] == pytest.approx(
+        [entry.contrasted for entry in in_text], abs=1e-3
     )
-    assert [own.model_logprob for own in content] == pytest.approx(
-        [own.model for own in wanted.logprobs], abs=1e-3
+    assert [entry.model_logprob for entry in content] == pytest.approx(
+        [entry.model for entry in in_text], abs=1e-3
     )
     assert not math.isclose(content[0].logprob, content[0].model_logprob)
-    assert {len(own.top_logprobs) for own in content} == {3}
+    assert {len(entry.top_logprobs) for entry in content} == {3}
 
     korean = create(server, {"method": say(library.tokenizer, "서울")}, logprobs=True).choices[0]
-    assert bytes(byte for own in korean.logprobs.content for byte in own.bytes).decode() == "서울"
+    assert bytes(byte for entry in korean.logprobs.content for byte in entry.bytes).decode() == "서울"
 
 
 def test_the_trace_ranks_each_branch_and_the_contrast(server, library):
@@ -112,7 +142,7 @@ def test_the_trace_ranks_each_branch_and_the_contrast(server, library):
     trace = reply["counterpoint"]["trace"]
     assert [step["token_id"] for step in trace] == reply["choices"][0]["token_ids"]
     main, bare, contrasted = trace[0]["top"]
-    assert [own["name"] for own in trace[0]["top"]] == ["main", "context-free", "contrasted"]
+    assert [ranking["name"] for ranking in trace[0]["top"]] == ["main", "context-free", "contrasted"]
     assert main["candidates"][0]["token_id"] == trace[0]["plain_token_id"]
     assert [bare["candidates"][0]["token_id"]] == library.generate(messages=USER, max_tokens=1).token_ids
     assert contrasted["candidates"][0]["token_id"] == trace[0]["token_id"]
@@ -134,8 +164,13 @@ def test_text_completions(server, library):
 
     texts = [library.generate(prompt=prompt, max_tokens=8).text for prompt in ("One", "Two")]
     for prompts in (["One", "Two"], [library.tokenizer.encode(prompt) for prompt in ("One", "Two")]):
-        assert [own.text for own in complete(prompts, n=2).choices] == [texts[0]] * 2 + [texts[1]] * 2
-    assert "".join(own.choices[0].text for own in complete("One", stream=True, echo=True)) == "One" + texts[0]
+        assert [choice.text for choice in complete(prompts, n=2, temperature=0).choices] == [texts[0]] * 2 + [
+            texts[1]
+        ] * 2
+    assert (
+        "".join(chunk.choices[0].text for chunk in complete("One", stream=True, echo=True))
+        == "One" + texts[0]
+    )
     logprobs = complete("One", {"method": say(library.tokenizer, " the end")}, logprobs=2).choices[0].logprobs
     assert (logprobs.tokens[:2], logprobs.text_offset[:2]) == ([" the", " "], [3, 7])
 
@@ -148,6 +183,26 @@ def test_documents_before_a_prompt_can_be_cut_and_leave_it_verbatim(server, libr
     wanted = library.generate(prompt=f"{'x' * kept}\n\n{prompt}", contrast_prompt=prompt, max_tokens=8)
     assert reply["choices"][0]["token_ids"] == wanted.token_ids
     assert reply["usage"]["prompt_tokens"] == wanted.usage.prompt_tokens == 2040
+
+
+def test_notes_say_what_truncation_cut(server, library):
+    documents = ["1234567890 " * 300, "The door code is 4711."]
+    wanted = library.generate(messages=USER, context=documents, truncate=True, max_tokens=4).notes
+    assert wanted
+    extra = {"documents": documents, "truncate": True}
+    *_, last = create(server, extra, max_tokens=4, stream=True)
+    assert (
+        create(server, extra, max_tokens=4).counterpoint["notes"]
+        == last.counterpoint["notes"]
+        == list(wanted)
+    )
+
+
+def test_a_note_names_the_fields_of_a_document_that_are_not_read(server):
+    ferry = {"id": 7, "title": "Ferry", "text": "Daily at 6."}
+    assert server.chat(documents=[ferry])["counterpoint"]["notes"] == []
+    (note,) = server.chat(documents=[ferry | {"fare": "12 EUR"}])["counterpoint"]["notes"]
+    assert "fare" in note
 
 
 def test_with_no_max_tokens_only_a_context_that_does_not_fit_is_cut(server):
@@ -190,8 +245,8 @@ def test_context_is_found_in_the_messages(server, library, role, wrapping, sourc
         return [{"role": role, "content": wrapping.format(context)}, *USER]
 
     full, bare = (
-        library.tokenizer.apply_chat_template(turns(own), tokenize=False, add_generation_prompt=True)[3:]
-        for own in (CONTEXT, "")
+        library.tokenizer.apply_chat_template(turns(context), tokenize=False, add_generation_prompt=True)[3:]
+        for context in (CONTEXT, "")
     )
     wanted = library.generate(prompt=full, contrast_prompt=bare, method="cad", max_tokens=12)
     reply = server.chat(messages=turns(CONTEXT), model="tiny@cad")
@@ -208,7 +263,7 @@ def test_a_call_without_context_runs_plain_and_is_counted(server, model):
     server.chat(method="plain")
     assert server.metric("plain_without_context_total") == before + 1
     assert "no context was found" in next(
-        own for own in server.log.read_text().splitlines() if reply["id"] in own
+        line for line in server.log.read_text().splitlines() if reply["id"] in line
     )
 
 
@@ -246,8 +301,8 @@ def test_optional_tools_get_text_and_a_note_from_a_model_without_them(server):
     assert any("cannot call tools" in note for note in reply["counterpoint"]["notes"])
 
 
-def schema(**own):
-    return {"type": "json_schema", "json_schema": {"name": "x", "schema": own}}
+def schema(**keywords):
+    return {"type": "json_schema", "json_schema": {"name": "x", "schema": keywords}}
 
 
 def called(arguments):
@@ -292,6 +347,12 @@ def called(arguments):
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"response_format": schema(type="array", uniqueItems=True)}, "uniqueItems"),
         ({"response_format": schema(**{"$ref": "other.json"})}, "cannot be enforced"),
+        ({"n": 3, "beams": 2}, "beam search cannot sample"),
+        ({"top_p": 0.9, "method": "contrastive-search"}, "top_p asks for sampling"),
+        ({"cache_salt": ""}, "cache_salt"),
+        ({"metadata": [[]] * 101_001}, "over 101000 objects"),
+        ({"metadata": [0] * 1_000_001}, "over 1000000 values"),
+        ({"messages": [*USER, *[called(json.dumps({"a": [[]] * 60_000}))] * 2]}, "over 101000 objects"),
         ({"n": 129}, "limit is 128"),
         ({"beams": 17}, "limit is 16"),
         ({"method": "contrastive-search:candidates=17"}, "limit is 16"),
@@ -336,15 +397,24 @@ MANY = 20_000
     ],
 )
 def test_a_body_full_of_faults_takes_little_memory(body):
-    kind, body = (TextBody, body) if "prompt" in body else (ChatBody, {"messages": USER} | body)
+    kind, body = (CompletionBody, body) if "prompt" in body else (ChatBody, {"messages": USER} | body)
     raw = json.dumps(body).encode()
     tracemalloc.start()
     try:
         with pytest.raises(ApiError):
-            kind.read(raw, 1000)
+            kind.read(raw, Limits())
         assert tracemalloc.get_traced_memory()[1] < 200 * MANY
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("text", ['{"a": [1, 2]}, ', "\\", '\\"[,', '"{,'])
+def test_json_inside_a_string_is_only_text(text):
+    documents = [text * 300_000, "\\", text * 300_000]
+    raw = json.dumps({"messages": USER, "documents": documents}).encode()
+    assert ChatBody.read(raw, Limits()).documents == documents
+    with pytest.raises(ApiError, match="objects and arrays"):
+        ChatBody.read(raw[:-1] + b', "metadata": [' + b"{}," * 101_000 + b"{}]}", Limits())
 
 
 def test_nulls_and_fields_that_change_nothing_are_accepted(server):
@@ -395,14 +465,16 @@ def test_citations_come_whole_and_on_a_streams_last_chunk(server, library):
     *chunks, last = create(server, {"documents": documents, **options}, stream=True)
     assert not any("citations" in chunk.counterpoint for chunk in chunks)
     for found in (whole, last.counterpoint["citations"]):
-        sources = {own["document"]: own["dependence"] for own in found[0]["sources"]}
+        sources = {source["document"]: source["dependence"] for source in found[0]["sources"]}
         assert sources.keys() == {1, 2}
-        assert sources == pytest.approx({own.document: own.dependence for own in wanted[0].sources}, abs=1e-3)
+        assert sources == pytest.approx(
+            {source.document: source.dependence for source in wanted[0].sources}, abs=1e-3
+        )
     method = say(library.tokenizer, " Go. Go.")
     echoed = server.post(
         "/v1/completions", prompt="Go.", echo=True, documents=documents, method=method, cite=True
     )
-    assert [(own["start"], own["end"]) for own in echoed.json()["counterpoint"]["citations"]] == [
+    assert [(cited["start"], cited["end"]) for cited in echoed.json()["counterpoint"]["citations"]] == [
         (4, 7),
         (8, 11),
     ]

@@ -12,7 +12,11 @@ from pathlib import Path
 
 import httpx
 import pytest
-from serving import USER, eventually, running
+from internals import runner_of
+from serving import USER, eventually, in_process, running
+
+from counterpoint import LLM
+from counterpoint.server.settings import Limits
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +27,8 @@ ORIGIN = "http://app.example"
 @pytest.fixture(scope="module")
 def guarded(chat_folder, tmp_path_factory):
     flags = ["--max-batch", 2, "--max-queue", 1, "--max-body-bytes", 2000, "--allow-origin", ORIGIN]
-    flags += ["--kv-memory", "900kB", "--temperature", 1.5, "--seed", 4]
+    flags += ["--kv-memory", "900kB", "--temperature", 1.5, "--seed", 4, "--share-prefixes"]
+    flags += ["--allow-host", "proxy.example"]
     with running(tmp_path_factory.mktemp("log") / "log", chat_folder, *flags, key="sesame") as started:
         yield started
 
@@ -32,7 +37,7 @@ def send(server, body):
     """A client that sends a request and reads nothing."""
     data, url = json.dumps(body), httpx.URL(server.url)
     client = socket.create_connection((url.host, url.port))
-    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer sesame"
+    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer sesame"
     client.sendall(f"{head}\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode())
     return client
 
@@ -54,8 +59,8 @@ def test_the_key_guards_all_but_health_and_the_page(guarded):
 def test_other_sites_are_refused_unless_allowed(server, guarded):
     assert server.url.startswith("http://127.0.0.1:")
 
-    def get(own, **headers):
-        response = own.http.get("/v1/models", headers=headers)
+    def get(target, **headers):
+        response = target.http.get("/v1/models", headers=headers)
         return response.status_code, response.headers.get("access-control-allow-origin")
 
     assert get(server, origin=ORIGIN) == (403, None)
@@ -63,6 +68,14 @@ def test_other_sites_are_refused_unless_allowed(server, guarded):
     assert get(server, origin=server.url) == (200, None)
     assert get(guarded, origin=ORIGIN) == (200, ORIGIN)
     assert get(guarded, origin="http://other.example") == (403, None)
+
+
+def test_flags_share_prefixes_and_name_a_proxy(guarded):
+    assert httpx.get(guarded.url, headers={"Host": "proxy.example"}).status_code == 200
+    guarded.chat(documents=["x" * 200], method="plain")
+    before = guarded.metric("reused_tokens_total")
+    guarded.chat(documents=["x" * 200], method="plain")
+    assert guarded.metric("reused_tokens_total") > before + 200
 
 
 def test_a_large_body_is_refused_with_or_without_its_length(guarded):
@@ -137,58 +150,44 @@ def test_health_tells_of_a_dead_engine(kit, tmp_path):
 
 
 def test_a_model_that_can_run_nothing_counts_as_dead(chat_folder, monkeypatch):
-    from starlette.testclient import TestClient
-
-    from counterpoint import LLM
-    from counterpoint.server.app import build_app
-    from counterpoint.server.service import Service
-    from counterpoint.server.settings import Settings
-
     llm = LLM(chat_folder, device="cpu")
-    runner = llm._library.main.runner
+    runner = runner_of(llm)
     run = runner.run
-    service = Service(llm._backend, Settings(["tiny"]))
-    service.worker.start()
-    with TestClient(build_app(service)) as client:
+    with in_process(llm) as server:
 
         def status(prompt):
-            return client.post("/v1/completions", json={"prompt": prompt, "max_tokens": 2}).status_code
+            return server.post("/v1/completions", prompt=prompt, max_tokens=2).status_code
 
         monkeypatch.setattr(runner, "run", lambda feeds: 1 / 0 if len(feeds[0].tokens) > 9 else run(feeds))
-        assert [status("x" * 20), status("x"), client.get("/health").status_code] == [500, 200, 200]
+        assert [status("x" * 20), status("x"), server.http.get("/health").status_code] == [500, 200, 200]
         monkeypatch.setattr(runner, "run", lambda feeds: 1 / 0)
         assert status("x") == 500
-        eventually(lambda: client.get("/health").status_code == 503)
-    service.worker.stop()
+        eventually(lambda: server.http.get("/health").status_code == 503)
 
 
 def test_a_refusal_does_not_wait_behind_prompts_being_tokenised(chat_folder, monkeypatch):
-    from starlette.testclient import TestClient
-
-    from counterpoint import LLM
-    from counterpoint.server.app import build_app
-    from counterpoint.server.service import Service
-    from counterpoint.server.settings import Limits, Settings
+    from counterpoint.prompts.encoder import TextEncoder
 
     # More than any default pool has threads.
-    places, release = 33, threading.Event()
-    backend = LLM(chat_folder, device="cpu", max_batch=1)._backend
-    service = Service(backend, Settings(["tiny"], limits=Limits(max_queue=places - 1)))
-    samples = backend.planner.samples
-    monkeypatch.setattr(
-        backend.planner, "samples", lambda *own, **more: release.wait() and samples(*own, **more)
-    )
-    service.worker.start()
-    with TestClient(build_app(service)) as client, ThreadPoolExecutor(places + 1) as pool:
+    places, release, encode = 33, threading.Event(), TextEncoder.encode
+    llm = LLM(chat_folder, device="cpu", max_batch=1)
+    with (
+        in_process(llm, limits=Limits(max_queue=places - 1)) as server,
+        ThreadPoolExecutor(places + 1) as pool,
+    ):
+        monkeypatch.setattr(
+            TextEncoder, "encode", lambda *given, **named: release.wait() and encode(*given, **named)
+        )
         body = {"prompt": "a", "max_tokens": 1}
-        replies = [pool.submit(client.post, "/v1/completions", json=body) for _ in range(places + 1)]
+        replies = [pool.submit(server.post, "/v1/completions", **body) for _ in range(places + 1)]
         try:
-            refused = eventually(lambda: [own.result().status_code for own in replies if own.done()], 20)
+            refused = eventually(
+                lambda: [reply.result().status_code for reply in replies if reply.done()], 20
+            )
         finally:
             release.set()
         assert refused == [429]
-        assert sorted(own.result().status_code for own in replies) == [200] * places + [429]
-    service.worker.stop()
+        assert sorted(reply.result().status_code for reply in replies) == [200] * places + [429]
 
 
 @pytest.mark.parametrize(
@@ -208,6 +207,30 @@ def test_bad_flags_stop_the_start(cli, chat_folder, flags, cause):
     assert (result.status, cause in result.err) == (2, True)
 
 
+@pytest.mark.parametrize(
+    ("variable", "flags", "cause"),
+    [
+        ("", [], "blank"),
+        (" \n", [], "blank"),
+        (None, ["--api-key", ""], "blank"),
+        (None, ["--host", "0.0.0.0"], "has no key"),
+        (None, ["--host", "0"], "has no key"),
+        ("sesame", ["--no-api-key"], "contradicts"),
+        # These pass the check, and end before they listen, as the model is missing.
+        ("", ["--no-api-key"], "no model folder"),
+        (None, ["--host", "0.0.0.0", "--no-api-key"], "no model folder"),
+        ("sesame", ["--host", "0.0.0.0"], "no model folder"),
+        (None, ["--host", "localhost"], "no model folder"),
+    ],
+)
+def test_a_server_is_open_only_when_asked(cli, monkeypatch, variable, flags, cause):
+    monkeypatch.delenv("COUNTERPOINT_API_KEY", raising=False)
+    if variable is not None:
+        monkeypatch.setenv("COUNTERPOINT_API_KEY", variable)
+    result = cli("serve", "--model", "./missing", "--port", 0, *flags)
+    assert (result.status, cause in result.err) == (2, True)
+
+
 def test_a_taken_port_is_named(cli, server):
     result = cli("serve", "--model", "unused", "--port", httpx.URL(server.url).port)
     assert (result.status, "Cannot listen" in result.err) == (2, True)
@@ -220,9 +243,9 @@ def test_a_port_taken_while_the_model_loads_is_named(cli, chat_folder, monkeypat
     with ExitStack() as stack:
 
         def overtaken(host, port):
-            own = bind(host, port)
-            stack.enter_context(bind(*own.getsockname())).listen()
-            return own
+            listener = bind(host, port)
+            stack.enter_context(bind(*listener.getsockname())).listen()
+            return listener
 
         monkeypatch.setattr(listening, "bind", overtaken)
         result = cli("serve", "--model", chat_folder, "--port", 0)

@@ -28,7 +28,7 @@ def folder(tmp_path_factory):
     tokenizer = tool_tokenizer()
     # As Llama's templates do.
     tokenizer.chat_template = (
-        "{% for own in messages if 'tool_calls' in own and not own.tool_calls %}"
+        "{% for turn in messages if 'tool_calls' in turn and not turn.tool_calls %}"
         "{{ raise_exception('no call') }}{% endfor %}" + TOOL_TEMPLATE
     )
     return tiny.save(tmp_path_factory.mktemp("tools"), model, tokenizer)
@@ -42,26 +42,39 @@ def server(folder, tmp_path_factory):
 
 def ask(server, wish, **body):
     """The same request whole and streamed, when the model would like to write `wish`."""
-    body = {"model": "tiny", "messages": USER, "tools": TOOLS, "max_tokens": 200} | body
+    body = {"model": "tiny", "messages": USER, "tools": TOOLS, "max_tokens": 200, "logprobs": True} | body
     body["extra_body"] = {"method": say(TOKENIZER, wish)}
     (whole,) = server.client.chat.completions.create(**body).choices
-    chunks = [own.choices[0] for own in server.client.chat.completions.create(**body, stream=True)]
+    chunks = [chunk.choices[0] for chunk in server.client.chat.completions.create(**body, stream=True)]
     calls = [
-        (own.function.name, json.loads(own.function.arguments)) for own in whole.message.tool_calls or []
+        (call.function.name, json.loads(call.function.arguments)) for call in whole.message.tool_calls or []
     ]
     streamed = [call for chunk in chunks for call in chunk.delta.tool_calls or []]
-    assert [(own.function.name, json.loads(own.function.arguments)) for own in streamed] == calls
-    assert [own.index for own in streamed] == list(range(len(calls)))
+    assert [(call.function.name, json.loads(call.function.arguments)) for call in streamed] == calls
+    assert [call.index for call in streamed] == list(range(len(calls)))
     assert "".join(chunk.delta.content or "" for chunk in chunks) == (whole.message.content or "")
+    for entries in (whole.logprobs.content, [entry for chunk in chunks for entry in chunk.logprobs.content]):
+        assert "".join(entry.token for entry in entries) == (whole.message.content or "")
     assert chunks[-1].finish_reason == whole.finish_reason
     return whole.message.content, calls, whole.finish_reason
 
 
-def test_calls_are_parsed_from_the_models_own_form(server):
+def test_calls_are_parsed_from_the_models_form(server):
     lyon = ("weather", {"city": "Lyon"})
     assert ask(server, f"Checking.{WEATHER}{TIME}") == ("Checking.", [lyon, ("time", {})], "tool_calls")
     assert ask(server, WEATHER + TIME, parallel_tool_calls=False) == (None, [lyon], "tool_calls")
     assert ask(server, "No need. END x", stop=" END") == ("No need.", [], "stop")
+
+
+def test_logprobs_leave_out_calls_and_the_space_before_them(server):
+    def content(text):
+        method = say(TOKENIZER, text)
+        choice = server.chat(tools=TOOLS, method=method, logprobs=True, max_tokens=200)["choices"][0]
+        return choice["message"]["content"], [entry["token"] for entry in choice["logprobs"]["content"]]
+
+    assert content(f"So.\n{TIME}") == ("So.", ["S", "o", "."])
+    # "in" is one token, and its letters stand in the call too.
+    assert content(f"{TIME}in") == ("in", ["in"])
 
 
 def test_a_call_that_is_left_out_is_noted(server):
@@ -82,9 +95,14 @@ def test_offering_tools_leaves_a_text_as_it_is(server, tools):
     assert reply["choices"][0]["message"]["content"] == "a.서울 b"
 
 
+@pytest.mark.parametrize(("stop", "content"), [("<|turn|>", "So."), (".<|turn|>", "So"), ("<call>", "So. a")])
+def test_a_stop_string_can_name_a_special_token(server, stop, content):
+    assert ask(server, f"So.<|turn|> a{TIME}", stop=stop) == (content, [], "stop")
+
+
 def test_an_empty_list_of_calls_is_no_call(server):
     said = {"role": "assistant", "content": "North."}
-    bare, empty = (server.chat(messages=[*USER, own, *USER]) for own in (said, said | {"tool_calls": []}))
+    bare, empty = (server.chat(messages=[*USER, turn, *USER]) for turn in (said, said | {"tool_calls": []}))
     assert empty["choices"] == bare["choices"]
 
 

@@ -1,4 +1,4 @@
-"""A real server process, and a tiny model that can be made to call tools."""
+"""A server, as a real process or inside this one, and a tiny model that can be made to call tools."""
 
 import os
 import re
@@ -75,8 +75,23 @@ class Server:
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
-        samples = [own for family in families for own in family.samples if own.name == f"counterpoint_{name}"]
-        return sum(own.value for own in samples if labels.items() <= own.labels.items())
+        samples = [sample for family in families for sample in family.samples]
+        named = [sample for sample in samples if sample.name == f"counterpoint_{name}"]
+        return sum(sample.value for sample in named if labels.items() <= sample.labels.items())
+
+
+@contextmanager
+def in_process(llm, model="tiny", **settings):
+    """The routes over this `LLM`, with no port and no log."""
+    from starlette.testclient import TestClient
+
+    from counterpoint.server.app import build_app
+    from counterpoint.server.service import Service
+    from counterpoint.server.settings import Settings
+
+    app = build_app(Service(llm, Settings(str(model), **settings)))
+    with TestClient(app, base_url="http://127.0.0.1:8000") as http:
+        yield Server(None, "http://127.0.0.1:8000", None, http, None)
 
 
 @contextmanager
@@ -94,7 +109,8 @@ def running(log, model, *flags, key=None):
         "cpu",
     ]
     command += ["--served-model-name", "tiny", "--method-file", Path(__file__).with_name("server_methods.py")]
-    environment = os.environ | {"COUNTERPOINT_API_KEY": key or ""}
+    environment = {name: value for name, value in os.environ.items() if name != "COUNTERPOINT_API_KEY"}
+    environment |= {"COUNTERPOINT_API_KEY": key} if key else {}
     with log.open("w") as output:
         process = subprocess.Popen(list(map(str, [*command, *flags])), stderr=output, env=environment)
 

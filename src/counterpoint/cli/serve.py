@@ -1,5 +1,6 @@
-"""`counterpoint serve`."""
+"""`counterpoint serve`: the flags of the HTTP server."""
 
+import os
 import re
 from dataclasses import dataclass
 from typing import Annotated
@@ -12,11 +13,15 @@ from counterpoint.options import check_combination, read_options
 from counterpoint.prompts.inline import read_delimiters
 from counterpoint.server.settings import Limits, Settings
 
+KEY_VARIABLE = "COUNTERPOINT_API_KEY"
+
 server_flag, limit_flag = map(flags.panel, ("Server", "Limits"))
 
 
 @dataclass
 class LimitFlags(flags.Group):
+    """A flag for each of the server's `Limits`."""
+
     max_body_bytes: Annotated[int, limit_flag("The size of a request.", min=1)] = Limits.max_body_bytes
     max_documents: Annotated[int, limit_flag("Documents in a request.", min=1)] = Limits.max_documents
     max_output_tokens: Annotated[int, limit_flag("Tokens in an answer.", min=1)] = Limits.max_output_tokens
@@ -42,13 +47,27 @@ def serve(
     host: Annotated[str, server_flag("The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, server_flag("0 takes any free port.", min=0, max=65535)] = 8000,
     api_key: Annotated[
-        str | None, server_flag("The key that clients must send.", envvar="COUNTERPOINT_API_KEY")
+        str | None, server_flag("The key that clients must send.", envvar=KEY_VARIABLE)
     ] = None,
+    no_api_key: Annotated[
+        bool, server_flag("Let anyone who can reach the server use it, on any --host.", "--no-api-key")
+    ] = False,
+    share_prefixes: Annotated[
+        bool,
+        server_flag(
+            "Let requests with no cache_salt share cached prefixes. Faster, but response times then tell "
+            "one client what another has sent.",
+            "--share-prefixes",
+        ),
+    ] = False,
     served_model_name: Annotated[
         list[str] | None, server_flag("Another name that clients may call the model. Repeatable.")
     ] = None,
     allow_origin: Annotated[
         list[str] | None, server_flag("A site whose pages may call the server. Repeatable.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, server_flag("The host name of a proxy on this machine. Repeatable.")
     ] = None,
     shutdown_timeout: Annotated[
         int, server_flag("Seconds that requests in flight get after SIGTERM.", min=0)
@@ -59,27 +78,29 @@ def serve(
     loading: flags.BatchLoading,
 ) -> None:
     """Serve OpenAI's API, and a page that shows the contrast. Decoding flags set the requests' defaults."""
-    if api_key is not None and not api_key.strip():
-        raise InputError("--api-key is blank. Give a key, or leave the flag out.")
-    defaults = read_options({"max_tokens": limits.max_output_tokens} | decoding.given())
+    defaults = read_options(decoding.given())
     check_combination(defaults)
     if (decoding.max_tokens or 0) > limits.max_output_tokens or (decoding.beams or 0) > limits.max_beams:
         raise InputError(
             "--max-tokens or --beams is over its limit. Raise --max-output-tokens or --max-beams."
         )
     settings = Settings(
-        names=list(dict.fromkeys([*(served_model_name or []), model])),
+        model=model,
+        names=served_model_name or [],
         method=method,
         adapters=_named("--adapter", "DIR", adapter),
         amateurs=_named("--amateur", "MODEL", amateur),
         delimiters=[read_delimiters(text) for text in context_between or []],
         options=decoding.given(),
-        api_keys=[api_key.strip()] if api_key else [],
+        share_prefixes=share_prefixes,
+        api_keys=_api_keys(api_key, no_api_key),
         origins=[origin.rstrip("/") for origin in allow_origin or []],
+        hosts=[host, *(allow_host or [])],
         limits=Limits(**limits.given()),
     )
 
     with needing_extra("server", "serve"):
+        from counterpoint.server.guard import is_loopback
         from counterpoint.server.listening import bind, listen
         from counterpoint.server.service import Service
     from counterpoint.backends.vllm.launch import loading_for
@@ -92,12 +113,32 @@ def serve(
     if method is not None:
         check_options(parse_method(method), defaults)
     named = [
-        *(f"lgcd:adapter={own}" for own in settings.adapters),
-        *(f"cd:amateur={own}" for own in settings.amateurs),
+        *(f"lgcd:adapter={name}" for name in settings.adapters),
+        *(f"cd:amateur={name}" for name in settings.amateurs),
     ]
     arguments = loading_for([method, *named], loading.given())
     with bind(host, port) as listener:
-        listen(Service(LLM(model, **arguments)._backend, settings), listener, shutdown_timeout)
+        if not (settings.api_keys or no_api_key or is_loopback(listener.getsockname()[0])):
+            raise InputError(
+                f"Other machines can reach --host {host}, and the server has no key. Set --api-key or "
+                f"{KEY_VARIABLE}, or pass --no-api-key for an open server."
+            )
+        listen(Service(LLM(model, **arguments), settings), listener, shutdown_timeout)
+
+
+def _api_keys(given: str | None, no_api_key: bool) -> list[str]:
+    # Typer reads an empty variable as unset, but it is what a script gives when its secret is missing.
+    key = os.environ.get(KEY_VARIABLE) if given is None else given
+    if key is not None and key.strip():
+        if no_api_key:
+            raise InputError(f"--no-api-key contradicts the key in --api-key or {KEY_VARIABLE}. Drop one.")
+        return [key.strip()]
+    if key is not None and not no_api_key:
+        raise InputError(
+            f"The key in --api-key or {KEY_VARIABLE} is blank. Give a key, or pass --no-api-key for an "
+            "open server."
+        )
+    return []
 
 
 def _named(flag: str, kind: str, pairs: list[str] | None) -> dict[str, str]:

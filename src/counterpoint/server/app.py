@@ -1,9 +1,11 @@
-"""The routes."""
+"""The FastAPI application: the routes, and the way of a request from its body to its response."""
 
 import asyncio
+import codecs
 import json
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import nullcontext
 from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
@@ -15,20 +17,25 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
-from counterpoint.server.answers import Delta
-from counterpoint.server.errors import ApiError, as_api_error
+from counterpoint.server.chat import ChatHandler
+from counterpoint.server.choices import ChoiceDelta
+from counterpoint.server.completions import CompletionHandler
+from counterpoint.server.errors import ApiError
 from counterpoint.server.guard import Guard
-from counterpoint.server.replies import Json, Reply
-from counterpoint.server.schemas import Body, ChatBody, TextBody
-from counterpoint.server.service import Service, deltas
-from counterpoint.server.worker import Ticket
+from counterpoint.server.handler import Handler, Json
+from counterpoint.server.service import RunningRequest, Service
 
+HANDLERS: dict[str, type[Handler[Any]]] = {
+    "/v1/chat/completions": ChatHandler,
+    "/v1/completions": CompletionHandler,
+}
 PAGE = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
     "/page.js": ("page.js", "text/javascript"),
     "/tokens.js": ("tokens.js", "text/javascript"),
     "/citations.js": ("citations.js", "text/javascript"),
+    "/drafts.js": ("drafts.js", "text/javascript"),
     "/examples.js": ("examples.js", "text/javascript"),
 }
 PAGE_HEADERS = {
@@ -37,24 +44,21 @@ PAGE_HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
+STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+# Parsing and tokenising take many times a body's size in memory, so larger bodies take turns at them.
+LARGE_BODY_BYTES = 2**20
 
 
 def build_app(service: Service) -> FastAPI:
-    settings, started = service.settings, int(time.time())
-    watchers: set[asyncio.Task[None]] = set()
-
+    """The application that serves OpenAI's routes, health, metrics and the page for this service."""
     # FastAPI's own documentation pages load scripts from outside.
-    app = FastAPI(
-        title="Counterpoint",
-        version=version("counterpoint"),
-        docs_url=None,
-        redoc_url=None,
-    )
-    app.add_middleware(Guard, settings=settings, metrics=service.metrics, public={"/health", *PAGE})
-    if settings.origins:
+    app = FastAPI(title="Counterpoint", version=version("counterpoint"), docs_url=None, redoc_url=None)
+    app.add_middleware(Guard, service=service, public={"/health", *PAGE})
+    if service.settings.origins:
         app.add_middleware(
-            CORSMiddleware, allow_origins=settings.origins, allow_methods=["*"], allow_headers=["*"]
+            CORSMiddleware, allow_origins=service.settings.origins, allow_methods=["*"], allow_headers=["*"]
         )
+    started = int(time.time())
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
@@ -63,50 +67,19 @@ def build_app(service: Service) -> FastAPI:
         response.headers.update(error.headers or {})
         return response
 
-    async def complete(request: Request, kind: type[ChatBody] | type[TextBody]) -> Response:
-        raw = await _read_body(request, settings.limits.max_body_bytes)
-        body = await asyncio.to_thread(lambda: kind.read(raw, settings.limits.max_documents))
-        reply, ticket = await service.start(body)
-        watchers.add(watcher := asyncio.create_task(_cancel_when_gone(request, ticket)))
-        watcher.add_done_callback(watchers.discard)
-        if body.stream:
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(_events(reply, ticket), media_type="text/event-stream", headers=headers)
-        totals = [Delta() for _ in reply.answers]
-        async for index, delta in deltas(reply, ticket):
-            totals[index].extend(delta)
-        return await asyncio.to_thread(lambda: JSONResponse(reply.whole(totals)))
-
-    @app.post("/v1/chat/completions", openapi_extra=_takes(ChatBody))
-    async def chat_completions(request: Request) -> Response:
-        return await complete(request, ChatBody)
-
-    @app.post("/v1/completions", openapi_extra=_takes(TextBody))
-    async def completions(request: Request) -> Response:
-        return await complete(request, TextBody)
-
-    def card(name: str) -> Json:
-        main = service.backend.library.main
-        about = {
-            "method": str(service.catalog.wish(name, None).method),
-            "chat": bool(main.tokenizer.chat_template),
-            "tools": service.tools.can_call,
-        }
-        owner = {"created": started, "owned_by": "counterpoint"}
-        return {"id": name, "object": "model", **owner, "max_model_len": main.window, "counterpoint": about}
-
     @app.get("/v1/models")
     def models() -> Json:
-        return {"object": "list", "data": [card(name) for name in service.catalog.model_ids]}
+        cards = [_model_card(service, name, started) for name in service.catalog.model_ids]
+        return {"object": "list", "data": cards}
 
     @app.get("/v1/models/{name:path}")
     def model(name: str) -> Json:
         service.catalog.check_served(name)
-        return card(name)
+        return _model_card(service, name, started)
 
     @app.get("/health")
     async def health() -> Response:
-        if service.worker.alive:
+        if service.healthy:
             return JSONResponse({"status": "ok"})
         return JSONResponse({"status": "the engine has stopped"}, 503)
 
@@ -117,22 +90,49 @@ def build_app(service: Service) -> FastAPI:
     for path, (name, media_type) in PAGE.items():
         app.get(path, include_in_schema=False)(_page_file(name, media_type))
 
+    large_body_turn = asyncio.Lock()
+    for path, handler_type in HANDLERS.items():
+        schema = {"$ref": f"#/components/schemas/{handler_type.body_type.__name__}"}
+        takes = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+        app.post(path, openapi_extra=takes)(_completion_route(service, handler_type, large_body_turn))
     # The bodies are read by hand, to bound their size and to parse them away from the event loop.
     _, bodies = models_json_schema(
-        [(ChatBody, "validation"), (TextBody, "validation")], ref_template="#/components/schemas/{model}"
+        [(handler_type.body_type, "validation") for handler_type in HANDLERS.values()],
+        ref_template="#/components/schemas/{model}",
     )
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(bodies["$defs"])
     return app
 
 
-def _takes(kind: type[Body]) -> dict[str, Any]:
-    schema = {"$ref": f"#/components/schemas/{kind.__name__}"}
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+def _completion_route(
+    service: Service, handler_type: type[Handler[Any]], large_body_turn: asyncio.Lock
+) -> Callable[[Request], Awaitable[Response]]:
+    # The event loop keeps only weak references to its tasks.
+    watchers: set[asyncio.Task[None]] = set()
 
+    async def start(request: Request, handler: Handler[Any]) -> RunningRequest:
+        raw = await _read_body(request, service.settings.limits.max_body_bytes)
+        arrived = time.monotonic()
+        async with large_body_turn if len(raw) > LARGE_BODY_BYTES else nullcontext():
+            prompts = await asyncio.to_thread(handler.read, raw)
+            return await service.start(prompts, handler.n, handler.id, arrived)
 
-def _page_file(name: str, media_type: str) -> Callable[[], Response]:
-    content = (files(__package__) / "page" / name).read_bytes()
-    return lambda: Response(content, media_type=media_type, headers=PAGE_HEADERS)
+    async def complete(request: Request) -> Response:
+        handler = handler_type(service)
+        running = await start(request, handler)
+        watcher = asyncio.create_task(_cancel_when_gone(request, running))
+        watchers.add(watcher)
+        watcher.add_done_callback(watchers.discard)
+        await asyncio.to_thread(handler.begin, running.choices)
+        if handler.streamed:
+            events = _events(service, handler, running)
+            return StreamingResponse(events, media_type="text/event-stream", headers=STREAM_HEADERS)
+        totals = [ChoiceDelta() for _ in running.choices]
+        async for index, piece in running:
+            totals[index].extend(handler.delta(index, piece))
+        return await asyncio.to_thread(lambda: JSONResponse(handler.whole(totals)))
+
+    return complete
 
 
 async def _read_body(request: Request, limit: int) -> bytes:
@@ -140,32 +140,48 @@ async def _read_body(request: Request, limit: int) -> bytes:
     too_large = ApiError(413, message, code="request_too_large")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
-    body = bytearray()
+    chunks, size = [], 0
     async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
+        chunks.append(chunk)
+        size += len(chunk)
+        if size > limit:
             raise too_large
     # Windows tools save a request file with a byte-order mark.
-    return bytes(body.removeprefix(b"\xef\xbb\xbf"))
+    return b"".join(chunks).removeprefix(codecs.BOM_UTF8)
 
 
-async def _cancel_when_gone(request: Request, ticket: Ticket) -> None:
+async def _cancel_when_gone(request: Request, running: RunningRequest) -> None:
     """The server also reports a disconnect once the response is complete, so this always ends."""
     while (await request.receive())["type"] != "http.disconnect":
         pass
-    ticket.cancel()
+    running.cancel()
 
 
-async def _events(reply: Reply, ticket: Ticket) -> AsyncIterator[str]:
+async def _events(service: Service, handler: Handler[Any], running: RunningRequest) -> AsyncIterator[str]:
     def event(data: Json) -> str:
         # ASCII, because some clients split lines at Unicode's other line separators too.
         return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
     try:
-        async for index, delta in deltas(reply, ticket):
-            yield event(reply.chunk(index, delta))
-        for chunk in reply.last_chunks():
+        async for index, piece in running:
+            yield event(handler.chunk(index, handler.delta(index, piece)))
+        for chunk in handler.last_chunks():
             yield event(chunk)
     except Exception as error:
-        yield event(as_api_error(error).body)
+        yield event(service.api_error(error).body)
     yield "data: [DONE]\n\n"
+
+
+def _model_card(service: Service, name: str, created: int) -> Json:
+    about = {
+        "method": str(service.catalog.choose(name, None).method),
+        "chat": bool(service.llm.tokenizer.chat_template),
+        "tools": service.tool_format.can_call,
+    }
+    card = {"id": name, "object": "model", "created": created, "owned_by": "counterpoint"}
+    return card | {"max_model_len": service.llm.info.window, "counterpoint": about}
+
+
+def _page_file(name: str, media_type: str) -> Callable[[], Response]:
+    content = (files(__package__) / "page" / name).read_bytes()
+    return lambda: Response(content, media_type=media_type, headers=PAGE_HEADERS)

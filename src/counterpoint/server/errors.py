@@ -1,4 +1,4 @@
-"""Failures as OpenAI's error objects."""
+"""Failures as OpenAI's error objects, and the server's log."""
 
 import logging
 import re
@@ -16,11 +16,13 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 # pydantic puts these in a fault's path, but the client never wrote them.
 _UNION_MEMBER = re.compile(
-    r"(constrained-)?str|(list|dict|literal|function-\w+)\[.*|\[key\]|Tool|AllowedTools|Document"
+    r"(constrained-)?str|(list|dict|literal|function-\w+)\[.*|\[key\]|Tool|AllowedTools|DocumentObject"
 )
 
 
 class ApiError(Exception):
+    """A failure with its HTTP status. `param` is the field at fault, and `code` a name that clients match."""
+
     def __init__(
         self, status: int, message: str, *, param: str | None = None, code: str | None = None
     ) -> None:
@@ -29,25 +31,31 @@ class ApiError(Exception):
 
     @property
     def body(self) -> dict[str, Any]:
+        """OpenAI's error object."""
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
         # A message may quote half of a surrogate pair, which UTF-8 cannot hold.
         message = str(self).encode(errors="backslashreplace").decode()
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> JSONResponse:
+        """The error object as a response, with the headers that its status calls for."""
         return JSONResponse(self.body, self.status, _HEADERS.get(self.status))
 
 
 def refusal(param: str, reason: str) -> ApiError:
+    """The 400 for a field that cannot be honoured. `reason` continues a sentence that starts with `param`."""
     return ApiError(400, f"{param} {reason}", param=param, code="unsupported_parameter")
 
 
-def over_limit(param: str, size: int, limit: int, flag: str) -> ApiError:
-    message = f"{param} is {size}, and this server's limit is {limit}. Lower it, or raise {flag}."
-    return ApiError(400, message, param=param, code="limit_exceeded")
+def check_limit(param: str, size: int, limit: int, flag: str) -> None:
+    """Raises a 400 if `size` is over `limit`. The message names the operator's `flag` that raises it."""
+    if size > limit:
+        message = f"{param} is {size}, and this server's limit is {limit}. Lower it, or raise {flag}."
+        raise ApiError(400, message, param=param, code="limit_exceeded")
 
 
 def invalid_body(error: ValidationError) -> ApiError:
+    """The 400 for a body that does not fit its schema, naming one field."""
     # Among the members of a union, the one that got furthest knows best what is wrong.
     fault = max(error.errors(), key=lambda item: len(item["loc"]))
     steps = [str(step) for step in fault["loc"] if not _UNION_MEMBER.fullmatch(str(step))]
@@ -60,6 +68,7 @@ def invalid_body(error: ValidationError) -> ApiError:
 
 
 def as_api_error(error: BaseException) -> ApiError:
+    """A 400 for a fault in the request. Anything else is logged, and is a 500 that shows no detail."""
     match error:
         case ApiError():
             return error
@@ -75,6 +84,6 @@ def as_api_error(error: BaseException) -> ApiError:
 
 
 def log_failure(error: BaseException) -> None:
-    """Leaves out the exception's message, which may quote a prompt."""
+    """Logs the traceback without the exception's message, which may quote a prompt."""
     cause = error.__cause__ or error
     logger.error("%s at:\n%s", type(cause).__name__, "".join(traceback.format_tb(cause.__traceback__)))

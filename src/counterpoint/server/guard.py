@@ -1,6 +1,7 @@
-"""Decides who may call, and turns whatever a route raises into an error object."""
+"""Decides who may call the server, and turns whatever a route raises into OpenAI's error object."""
 
 import hmac
+import re
 from collections.abc import Collection
 from ipaddress import ip_address
 
@@ -8,68 +9,90 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from counterpoint.server.errors import ApiError, as_api_error, logger
-from counterpoint.server.metrics import Metrics
-from counterpoint.server.settings import Settings
+from counterpoint.server.errors import ApiError, logger
+from counterpoint.server.service import Service
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics, public: Collection[str]) -> None:
-        self._app, self._settings, self._metrics, self._public = app, settings, metrics, public
+    """ASGI middleware that checks every request's Host, and its key and Origin outside `public` paths."""
+
+    def __init__(self, app: ASGIApp, service: Service, public: Collection[str]) -> None:
+        self._app, self._service, self._public = app, service, public
+        self._settings = service.settings
+        self._hosts = {_host_name(host) for host in service.settings.hosts}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         begun = False
 
-        async def noting(message: Message) -> None:
+        async def send_and_count(message: Message) -> None:
             nonlocal begun
             if message["type"] == "http.response.start":
                 begun = True
                 if message["status"] >= 400:
-                    self._metrics.errors.labels(message["status"]).inc()
+                    self._service.metrics.errors.labels(message["status"]).inc()
             await send(message)
 
         try:
-            if scope["path"].removeprefix(scope.get("root_path", "")) not in self._public:
-                self._check_key(headers := Headers(scope=scope))
-                self._check_origin(headers, (scope.get("server") or [""])[0])
-            await self._app(scope, receive, noting)
+            self._check(scope)
+            await self._app(scope, receive, send_and_count)
         except ClientDisconnect:
             pass
         except Exception as error:
-            failure = as_api_error(error)
+            failure = self._service.api_error(error)
             logger.info(f"refused: status={failure.status} code={failure.code}")
             if not begun:
-                await failure.response()(scope, receive, noting)
+                await failure.response()(scope, receive, send_and_count)
 
-    def _check_key(self, headers: Headers) -> None:
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        sent = given.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        keys = self._settings.api_keys
-        if keys and not any(hmac.compare_digest(sent, key.encode()) for key in keys):
+    def _check(self, scope: Scope) -> None:
+        headers = Headers(scope=scope)
+        has_key = self._has_key(headers)
+        # The key shows that a foreign Host comes from the operator's proxy.
+        if not has_key and is_loopback((scope.get("server") or [""])[0]):
+            self._check_host(headers.get("host", "localhost"))
+        if scope["path"].removeprefix(scope.get("root_path", "")) in self._public:
+            return
+        if self._settings.api_keys and not has_key:
             message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
             raise ApiError(401, message, code="invalid_api_key")
+        self._check_origin(headers)
 
-    def _check_origin(self, headers: Headers, address: str) -> None:
+    def _has_key(self, headers: Headers) -> bool:
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        sent = given.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+        return any(hmac.compare_digest(sent, key.encode()) for key in self._settings.api_keys)
+
+    def _check_host(self, host: str) -> None:
+        """A site can point its own name at 127.0.0.1, and its pages could then read every answer."""
+        name = _host_name(host)
+        if not (is_loopback(name) or name in ("localhost", "0.0.0.0", "::", *self._hosts)):
+            message = (
+                f"This server does not answer to the name {host!r:.100}. The operator can add --allow-host."
+            )
+            raise ApiError(403, message, code="host_not_allowed")
+
+    def _check_origin(self, headers: Headers) -> None:
         """A browser hides the answer from another site's page, but would still send its request."""
         origin, allowed = headers.get("origin"), self._settings.origins
         if origin is None or origin in allowed or "*" in allowed:
             return
-        host = headers.get("host", "")
-        # A site can point its own name at this machine. Only a key tells that from a proxy.
-        rebound = _is_loopback(address) and not _is_loopback(host) and not self._settings.api_keys
-        if origin.partition("://")[2] != host or rebound:
+        if origin.partition("://")[2] != headers.get("host"):
             message = (
                 f"Pages at {origin!r:.100} may not call this server. The operator can add --allow-origin."
             )
             raise ApiError(403, message, code="origin_not_allowed")
 
 
-def _is_loopback(host: str) -> bool:
-    name = host[1:].partition("]")[0] if host.startswith("[") else host
-    name = name.partition(":")[0] if name.count(":") == 1 else name
+def is_loopback(address: str) -> bool:
+    """Whether this is an IP address that only this machine can reach. A name is not."""
     try:
-        return ip_address(name).is_loopback or ip_address(name).is_unspecified
+        parsed = ip_address(address)
     except ValueError:
-        return name == "localhost"
+        return False
+    return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
+
+
+def _host_name(host: str) -> str:
+    """A Host header without its port, or the brackets around an IPv6 address."""
+    return re.sub(r":\d*$", "", host).strip("[]").removesuffix(".").lower()

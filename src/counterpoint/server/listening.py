@@ -1,14 +1,12 @@
-"""Runs the routes under uvicorn."""
+"""Opens the port, and runs the application under uvicorn until it is told to stop."""
 
 import logging
 import signal
 import socket
-from concurrent.futures import ThreadPoolExecutor
-from ipaddress import ip_address
 
 import uvicorn
 
-from counterpoint.errors import InputError, warn
+from counterpoint.errors import InputError
 from counterpoint.server.app import build_app
 from counterpoint.server.errors import logger
 from counterpoint.server.service import Service
@@ -34,6 +32,7 @@ def _cannot_listen(host: str, port: int, error: Exception) -> InputError:
 
 
 def start_log() -> None:
+    """Sends the server's log to stderr, with a time on each line."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
     logger.addHandler(handler)
@@ -42,7 +41,7 @@ def start_log() -> None:
 
 
 def listen(service: Service, listener: socket.socket, shutdown_timeout: int) -> None:
-    """Returns after SIGTERM or Ctrl-C, once the requests in flight have ended."""
+    """Serves until SIGTERM or Ctrl-C, and then gives requests in flight `shutdown_timeout` seconds."""
     host, port = listener.getsockname()[:2]
     try:
         listener.listen()
@@ -60,14 +59,8 @@ def listen(service: Service, listener: socket.socket, shutdown_timeout: int) -> 
     server = uvicorn.Server(config)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
-    if not ip_address(host).is_loopback and not service.settings.api_keys:
-        warn(f"Anyone who can reach {host} can use this server. Set --api-key.")
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-    logger.info(f"Serving {service.settings.names[0]} at {url}, by default with {service.catalog.default}")
+    logger.info(f"Serving {service.catalog.names[0]} at {url}, by default with {service.catalog.default}")
     # The engine stays on the thread that loaded the model. On another, OpenMP would start a second team
     # of threads, find the cores oversubscribed, and sleep between operations.
-    with ThreadPoolExecutor(1, "http") as pool:
-        serving = pool.submit(server.run, [listener])
-        serving.add_done_callback(lambda _: service.worker.stop())
-        service.worker.run()
-        serving.result()
+    service.llm.run_engine_during(lambda: server.run([listener]))

@@ -1,4 +1,4 @@
-"""Prometheus figures."""
+"""The Prometheus metrics that `/metrics` shows."""
 
 from collections.abc import Callable, Iterator
 
@@ -25,8 +25,10 @@ COUNTERS = {
 
 
 class Metrics(Collector):
-    def __init__(self, stats: Callable[[], Stats], alive: Callable[[], bool]) -> None:
-        self._stats, self._alive = stats, alive
+    """Counts of requests, which the service updates, and the engine's `stats`, read at each scrape."""
+
+    def __init__(self, stats: Callable[[], Stats], healthy: Callable[[], bool]) -> None:
+        self._stats, self._healthy = stats, healthy
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
@@ -50,8 +52,9 @@ class Metrics(Collector):
         self.latency = seconds("request_latency_seconds", "From arrival to the end, for finished requests.")
 
     def collect(self) -> Iterator[Metric]:
+        """Yields the engine's figures as they are now."""
         stats = self._stats()
-        yield GaugeMetricFamily("counterpoint_engine_up", "Whether the engine runs.", self._alive())
+        yield GaugeMetricFamily("counterpoint_engine_up", "Whether the engine runs.", self._healthy())
         for family, table in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
             for field, (name, help) in table.items():
                 yield family(f"counterpoint_{name}", help, getattr(stats, field))

@@ -1,4 +1,4 @@
-"""What the operator decides."""
+"""The server's settings and limits, as the operator gives them to `counterpoint serve`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +9,8 @@ from counterpoint.prompts.inline import Delimiters
 
 @dataclass(frozen=True)
 class Limits:
+    """The most that one request may ask for, and how many choices may wait. Each has a flag of its name."""
+
     max_body_bytes: int = 16 * 2**20
     max_documents: int = 1000
     max_output_tokens: int = 65536
@@ -19,14 +21,27 @@ class Limits:
 
 @dataclass(frozen=True)
 class Settings:
-    names: Sequence[str]
-    """What clients may call the model. The first is its name in responses."""
+    """All that the operator decides, apart from how the model is loaded."""
+
+    model: str
+    """The model's hub id or folder. Clients may call it so, but are never shown a folder's path."""
+    names: Sequence[str] = ()
+    """Other names for the model. The first is its name in responses."""
     method: str | None = None
+    """The spec for requests that name no method."""
     adapters: Mapping[str, str] = field(default_factory=dict)
+    """Adapter folders, by the names that requests use."""
     amateurs: Mapping[str, str] = field(default_factory=dict)
+    """Other models, by the names that requests use."""
     delimiters: Sequence[Delimiters] = ()
+    """What encloses context inside a message, beside the stock delimiters."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Decoding options for requests that do not set them."""
+    share_prefixes: bool = False
+    """Whether requests with no `cache_salt` share cached prefixes with each other."""
     api_keys: Sequence[str] = ()
     origins: Sequence[str] = ()
+    """The sites whose pages may call the server."""
+    hosts: Sequence[str] = ()
+    """The names, beside localhost, by which the server may be called over loopback with no key."""
     limits: Limits = field(default_factory=Limits)

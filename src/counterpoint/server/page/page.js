@@ -1,9 +1,14 @@
+// Sends the form to the server, once for each method, and shows the answers as they stream in.
+
 import { citationList } from "./citations.js";
+import { keepDrafts, showExample } from "./drafts.js";
 import { examples } from "./examples.js";
 import { addToken, element, tokenList } from "./tokens.js";
 
 const byId = (id) => document.getElementById(id);
 const CANDIDATES = 5;
+// The page's requests share cached prefixes with each other, and with no other client.
+const CACHE_SALT = crypto.getRandomValues(new Uint32Array(8)).join("-");
 let model = null;
 let running = null;
 
@@ -24,7 +29,7 @@ async function loadModel() {
   try {
     const { data } = await (await call("v1/models")).json();
     model = data[0];
-    const specs = new Set(data.map((own) => own.counterpoint.method).filter((spec) => spec !== "plain"));
+    const specs = new Set(data.map((card) => card.counterpoint.method).filter((spec) => spec !== "plain"));
     const boxes = [...specs].map((value, index) =>
       element("label", {}, element("input", { type: "checkbox", value, checked: index === 0 }), ` ${value}`),
     );
@@ -85,9 +90,12 @@ async function* events(response) {
 async function answer(method, signal) {
   const list = tokenList(method);
   const note = element("p", { className: "quiet" }, "Waiting…");
-  byId("answers").append(element("article", {}, element("h2", {}, method), list, note));
+  const notes = element("ul", { className: "notes", ariaLabel: `Notes on ${method}` });
+  const told = new Set();
+  byId("answers").append(element("article", {}, element("h2", {}, method), list, notes, note));
   const { path, body } = requestFor(method);
-  const traced = JSON.stringify({ ...body, stream: true, trace: true, trace_top: CANDIDATES });
+  const forPage = { stream: true, trace: true, trace_top: CANDIDATES, cache_salt: CACHE_SALT };
+  const traced = JSON.stringify({ ...body, ...forPage });
   let count = 0;
   let changed = 0;
   try {
@@ -102,6 +110,10 @@ async function answer(method, signal) {
       }
       const facts = [`${count} tokens`, method !== "plain" && `${changed} changed`, ending === "length" && "cut off"];
       note.textContent = facts.filter(Boolean).join(", ");
+      for (const text of chunk.counterpoint.notes) {
+        if (!told.has(text)) notes.append(element("li", {}, text));
+        told.add(text);
+      }
       if (chunk.counterpoint.citations) note.before(citationList(chunk.counterpoint.citations));
     }
   } catch (error) {
@@ -112,24 +124,19 @@ async function answer(method, signal) {
 
 async function run() {
   running?.abort();
-  const own = (running = new AbortController());
+  const controller = new AbortController();
+  running = controller;
   byId("answers").replaceChildren();
   byId("detail").hidden = true;
   byId("stop").hidden = false;
   say("Writing…");
-  const answers = chosenMethods().map((method) => answer(method, own.signal));
+  const answers = chosenMethods().map((method) => answer(method, controller.signal));
   byId("answers").scrollIntoView({ block: "nearest" });
   await Promise.all(answers);
-  if (running !== own) return;
+  if (running !== controller) return;
   if (document.activeElement === byId("stop")) byId("run").focus();
   byId("stop").hidden = true;
-  say(own.signal.aborted ? "Stopped." : "Done.");
-}
-
-function fill(example) {
-  byId("documents").value = example.documents;
-  byId("question").value = example.question;
-  showRequest();
+  say(controller.signal.aborted ? "Stopped." : "Done.");
 }
 
 function onSubmit(id, action) {
@@ -146,8 +153,8 @@ byId("ask").addEventListener("keydown", (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) byId("ask").requestSubmit();
 });
 byId("stop").addEventListener("click", () => running.abort());
-byId("examples").append(
-  ...examples.map((own) => element("button", { type: "button", onclick: () => fill(own) }, own.name)),
-);
-if (!byId("question").value) fill(examples[0]);
+for (const example of examples) {
+  byId("restore").before(element("button", { type: "button", onclick: () => showExample(example) }, example.name));
+}
+keepDrafts();
 loadModel();

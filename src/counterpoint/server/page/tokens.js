@@ -62,7 +62,7 @@ function select(token, method, step) {
   detail.replaceChildren(
     element("h2", {}, `${quoted(step.text)} in ${method}`),
     element("p", { className: "quiet" }, facts.filter(Boolean).join(" ")),
-    element("div", { className: "rankings" }, ...rankings.map((own) => table(own, step.token_id))),
+    element("div", { className: "rankings" }, ...rankings.map((ranking) => table(ranking, step.token_id))),
   );
   detail.hidden = false;
 }
