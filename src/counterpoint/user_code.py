@@ -15,7 +15,7 @@ def import_file(name: str | Path) -> ModuleType:
 def read_source(name: str | Path) -> tuple[str, bytes]:
     """Return a Python file's path, with `~` expanded, and its contents."""
     path = Path(name).expanduser()
-    if path.suffix != ".py" or not path.is_file():
+    if path.suffix.lower() != ".py" or not path.is_file():
         raise InputError(f"{path} is not a Python file. Give the path of the .py file with your code.")
     try:
         return str(path), path.read_bytes()

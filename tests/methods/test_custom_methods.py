@@ -13,12 +13,12 @@ from cases import BARE, CONTEXT, QUESTION, qa_prompt
 from counterpoint import InputError, Request, parse_method
 from counterpoint.methods import CAD, Method, load_methods, register, registry
 
-TUTORIAL = (Path(__file__).parents[2] / "docs" / "own-methods.md").read_text(encoding="utf-8")
-SOURCE = re.findall(r"```python\n(.*?)```", TUTORIAL, re.DOTALL)[0]
+TUTORIAL = (Path(__file__).parents[2] / "docs" / "methods.md").read_text(encoding="utf-8")
+SOURCE = re.findall(r"```python\n(.*?)```", TUTORIAL.partition("## Write your own")[2], re.DOTALL)[0]
 
 
 @pytest.fixture(autouse=True)
-def _own_registry(monkeypatch):
+def _private_registry(monkeypatch):
     monkeypatch.setattr(registry, "_registered", dict(registry._registered))
     registry._plugin_names.cache_clear()
     yield
@@ -100,3 +100,9 @@ def test_a_required_option_and_a_rule_that_returns_the_wrong_thing(llm):
         parse_method("bare")
     with pytest.raises(RuntimeError, match="must return a Ruling"):
         llm.generate("Hi", method="bare:size=1")
+
+
+def test_a_file_as_windows_saves_it(tmp_path):
+    (tmp_path / "BOOST.PY").write_text(SOURCE, encoding="utf-8-sig", newline="\r\n")
+    load_methods(tmp_path / "BOOST.PY")
+    assert parse_method("boost:alpha=2").alpha == 2
