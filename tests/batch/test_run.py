@@ -1,6 +1,7 @@
 import json
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import time
@@ -12,8 +13,9 @@ import tiny
 from filelock import FileLock
 from files import questions, read_lines, write_lines
 
-from counterpoint import Request
+from counterpoint import LLM, Request
 from counterpoint.batch.run import Run, run_file
+from counterpoint.batch.settings import describe_run
 from counterpoint.datasets.source import Source
 
 
@@ -41,10 +43,10 @@ def test_each_line_is_the_librarys_completion(run, out, llm):
         for row in questions(6)
     ]
     assert read_lines(out) == [
-        {"id": f"q{index}"} | {key: value for key, value in own.to_dict().items() if key != "error"}
-        for index, own in enumerate(expected)
+        {"id": f"q{index}"} | {key: value for key, value in fields.items() if key != "error"}
+        for index, fields in enumerate(json.loads(json.dumps([one.to_dict() for one in expected])))
     ]
-    assert json.loads(Path(f"{out}.settings.json").read_text())["format_version"] == 1
+    assert json.loads(Path(f"{out}.settings.json").read_text())["format_version"] == 2
 
 
 def test_bad_rows_get_error_lines_and_the_rest_go_on(run, data, out):
@@ -62,7 +64,7 @@ def test_bad_rows_get_error_lines_and_the_rest_go_on(run, data, out):
 
 
 def test_rows_carry_their_own_method_and_options(run, tmp_path, out):
-    table = tmp_path / "own.csv"
+    table = tmp_path / "options.csv"
     table.write_text(
         "question,context,Method,Max Tokens\nWho?,Ann.,cad:alpha=0.5,2\nWho?,,,\n,A long story.,,\n"
     )
@@ -87,7 +89,7 @@ def test_finished_rows_are_kept_and_load_no_model(run, out, monkeypatch):
     run()
     lines = read_lines(out)
     assert (len(lines), lines[0]["text"][:4]) == (6, "mine")
-    monkeypatch.setattr("counterpoint.batch.run.LLM", None)
+    monkeypatch.setattr("counterpoint.batch.cluster.LLM", None)
     assert run().status == 0
     assert read_lines(out) == lines
 
@@ -112,7 +114,9 @@ def test_errors_are_retried_only_on_request(run, data, out):
     failed = read_lines(out)
     assert "KV memory" in failed[2]["error"]
     assert (run().status, read_lines(out)) == (1, failed)
+    out.chmod(0o640)
     assert run("--retry-errors").status == 0
+    assert stat.S_IMODE(out.stat().st_mode) == 0o640
     mended = read_lines(out)
     assert mended[2]["token_ids"]
     assert mended[:2] + mended[3:] == failed[:2] + failed[3:]
@@ -168,6 +172,22 @@ def test_a_second_run_on_one_output_is_refused(run, out):
         (questions(1), ["--column", "context=nothing"], "has no column 'nothing'"),
         (questions(1), ["--method", "lgcd:adapter=./absent"], "absent"),
         (questions(1), ["--top-p", "3"], "top_p"),
+        (
+            [{"question": "Q", "temperature": 1}, {"question": "Q", "Temperature": "38.5"}],
+            [],
+            "temperature=.",
+        ),
+        ([{"question": "Q", "temperature": 1}, {"question": "Q", "temperature": -4}], [], "temperature=."),
+        (
+            [{"question": "Q", "context": "It calls at Mill Lane.", "stop": "Mill Lane"}],
+            [],
+            "--column stop=.",
+        ),
+        ([{"question": "Q", "method": "surgery"}], [], "--column method=."),
+        ([{"question": "Q", "tools": "hammer"}], [], "--column tools=."),
+        ([{"question": "Q", "first_line": "Call me Ann."}], [], "--column first_line=."),
+        ([{"question": "Q", "evidence": ["A long text. " * 10]}], [], "--column 'context=evidence'"),
+        ([{"question": "Q", "text": "A long text. " * 10}], [], "--column 'context=text'"),
     ],
 )
 def test_a_fault_of_the_whole_run_writes_nothing(run, data, out, rows, flags, cause):
@@ -175,6 +195,70 @@ def test_a_fault_of_the_whole_run_writes_nothing(run, data, out, rows, flags, ca
     result = run(*flags)
     assert (result.status, out.exists()) == (2, False)
     assert cause in result.err
+
+
+@pytest.mark.parametrize(
+    ("cells", "flags"),
+    [
+        ({"temperature": 38.5}, ["--column", "temperature="]),
+        ({"temperature": 3}, ["--column", "temperature=temperature"]),
+        ({"stop": "Question"}, []),
+        ({"notes": "A long text. " * 10}, ["--column", "context="]),
+        ({"response": "A long text. " * 10}, []),
+    ],
+)
+def test_columns_that_are_in_no_doubt_run(run, data, cells, flags):
+    write_lines(data, [{"question": "Who?", **cells}])
+    assert run(*flags).status == 0
+
+
+@pytest.mark.parametrize("name", ["answers.xlsx", "answers.CSV", "answers.json", "answers.jsonl.gz"])
+def test_an_output_named_as_another_format_is_refused(run, tmp_path, name):
+    result = run("--output", tmp_path / name)
+    assert (result.status, list(tmp_path.glob("answers*"))) == (2, [])
+    assert "answers.jsonl." in result.err
+
+
+def test_an_input_that_is_saved_during_the_run_changes_nothing(run, data, out, monkeypatch):
+    run()
+    whole, generate_each = out.read_bytes(), LLM.generate_each
+
+    def saving_first(llm, requests):
+        write_lines(data, [{"question": "Other?"}])
+        return generate_each(llm, requests)
+
+    monkeypatch.setattr(LLM, "generate_each", saving_first)
+    assert run("--overwrite").status == 0
+    assert out.read_bytes() == whole
+
+
+@pytest.mark.parametrize("field", ["context", "messages", "answers", "chat_template_kwargs"])
+def test_a_deeply_nested_value_fails_its_row_alone(run, data, out, field):
+    lines = [f'{{"question": "Q", "{field}": {"[" * depth}"a"{"]" * depth}}}' for depth in (500, 5000)]
+    write_lines(data, [*lines, lines[0].replace(field, "unread")])
+    assert run().status == 1
+    *deep, fine = read_lines(out)
+    assert all("nested over the limit" in line["error"] for line in deep)
+    assert fine["token_ids"]
+
+
+def test_a_run_of_version_1_finishes_under_its_defaults(run, data, out, llm):
+    rows = [row | {"temperature": 1, "seed": 3} for row in questions(3)]
+    write_lines(data, [*rows[:2], rows[2] | {"method": "cad"}])
+    run("--limit", 1)
+    settings = Path(f"{out}.settings.json")
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"format_version": 1}))
+    assert run().status == 0
+    for line, row, name in zip(read_lines(out)[1:], rows[1:], ["adacad", "cad"], strict=True):
+        options = {"context": row["context"], "temperature": 1, "seed": 3, "max_tokens": 6}
+        unmasked = llm.generate(row["question"], method=f"{name}:plausibility=0", **options)
+        assert (line["method"], line["token_ids"]) == (unmasked.method, unmasked.token_ids)
+    assert "its options changed" in run("--max-tokens", 256).err
+
+
+def test_settings_hold_no_secret(kit):
+    engine_args = {"hf_token": "hush", "hf_overrides": {"api_key": "hush"}, "tokenizer": "s3://a:hush@b/c"}
+    assert "hush" not in json.dumps(describe_run(kit.folder, {"engine_args": engine_args}, {}, "a", "", []))
 
 
 def test_the_adacad_authors_format(run, data, out, llm):

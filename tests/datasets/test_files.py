@@ -4,8 +4,10 @@ import csv
 import datetime
 import io
 import json
+import re
 import unicodedata
 import zipfile
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -79,6 +81,11 @@ TEXTS = {
     "lines.json": LINES,
     "array.json": "\ufeff" + json.dumps(RECORDS),
     "wrapped.json": json.dumps({"version": 1, "tags": ["a"], "data": RECORDS}),
+    "columns.json": pd.DataFrame(RECORDS).to_json(),
+    "index.json": pd.DataFrame(RECORDS).to_json(orient="index"),
+    "split.json": pd.DataFrame(RECORDS).to_json(orient="split"),
+    "table.json": pd.DataFrame(RECORDS).to_json(orient="table"),
+    "lists.json": json.dumps(pd.DataFrame(RECORDS).to_dict(orient="list")),
     "upper.json": json.dumps([{key.upper(): value for key, value in record.items()} for record in RECORDS]),
 }
 
@@ -89,12 +96,18 @@ def test_text_files(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["clean.csv", "clean.jsonl", "array.json"])
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "gb18030"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "gb18030"])
 def test_other_encodings_are_named_by_the_user(tmp_path, name, encoding):
     path = saved(tmp_path, name, TEXTS["lines.json" if name == "array.json" else name], encoding)
     with pytest.raises(InputError, match="--encoding"):
         read(path)
     assert read(path, encoding=encoding) == CLEAN
+
+
+@pytest.mark.parametrize("name", ["clean.csv", "clean.jsonl", "lines.json"])
+@pytest.mark.parametrize(("encoding", "named"), [("utf-16", "utf-8"), ("utf-8-sig", "cp1252")])
+def test_a_byte_order_mark_wins_over_the_named_encoding(tmp_path, name, encoding, named):
+    assert read(saved(tmp_path, name, TEXTS[name], encoding), encoding=named) == CLEAN
 
 
 def test_workbooks(tmp_path):
@@ -127,6 +140,68 @@ def test_a_workbooks_numbers_read_as_they_are_shown(tmp_path):
         assert cause in error
 
 
+def test_excels_number_formats(tmp_path):
+    shown = {
+        (0.075, "#,##0.0%"): "7.5%",
+        (2.5, "0"): "3",
+        (0.25, "0 %"): "25 %",
+        (1.005, "0.00"): "1.01",
+        (1234.5, '#,##0.00 "€"'): "1,234.50 €",
+        (2.5, '0.0" mg"'): "2.5 mg",
+        (5551234, "000-0000"): "555-1234",
+        (1.5, "# ?/?"): "1 1/2",
+    }
+    rows = [["question", "answer"], *(["Q", cell] for cell in [*shown, (3, ";;;")])]
+    *found, hidden = read(workbook(tmp_path / "a.xlsx", data=rows))
+    assert [row[3] for row in found] == [(text,) for text in shown.values()]
+    assert "row 10: its answer is 3 in the format ';;;'" in hidden
+
+
+def test_strict_open_xml(tmp_path):
+    usual = workbook(tmp_path / "a.xlsx", data=[HEADER, *TABLE])
+    namespace = re.compile(
+        rb"http://schemas.openxmlformats.org/(spreadsheetml|officeDocument|drawingml)/2006/"
+    )
+    with zipfile.ZipFile(usual) as old, zipfile.ZipFile(tmp_path / "b.xlsx", "w") as new:
+        for name in old.namelist():
+            part = old.read(name).replace(b"<workbook ", b'<workbook conformance="strict" ')
+            new.writestr(name, namespace.sub(rb"http://purl.oclc.org/ooxml/\1/", part))
+    assert read(tmp_path / "b.xlsx") == CLEAN
+
+
+@pytest.mark.parametrize("name", ["test.csv", "test.jsonl", "test.csv.gz"])
+def test_a_data_set_folder_gives_what_its_file_gives_alone(tmp_path, name):
+    rows = [["007", "When?", "2026-01-02", "NA"], ["008", "True?", "2026-01-03", "1.50"]]
+    frame = pd.DataFrame(rows, columns=HEADER)
+    (folder := tmp_path / "set").mkdir()
+    if "csv" in name:
+        frame.to_csv(folder / name, index=False)
+    else:
+        frame.to_json(folder / name, orient="records", lines=True)
+    assert read(folder) == [(id, question, (context,), (answer,)) for id, question, context, answer in rows]
+
+
+def test_arrows_types_give_back_what_was_written(tmp_path):
+    from datasets import ClassLabel, Dataset, Features, List, Value
+
+    features = {
+        "question": Value("string"),
+        "context": Value("float32"),
+        "label": ClassLabel(names=["no", "yes"]),
+        "original_answers": {"text": List(Value("string"))},
+        "choices": List(Value("float32")),
+    }
+    record = {"question": "Q", "context": 0.1, "label": 1, "choices": [0.1, 2.7]}
+    record["original_answers"] = {"text": ["Ann", "Annie"]}
+    dataset = Dataset.from_list([record, record | {"label": -1}], Features(features))
+    dataset.to_parquet(tmp_path / "a.parquet")
+    dataset.with_format("numpy", columns=["label"]).save_to_disk(tmp_path / "saved")
+    for name in ("a.parquet", "saved"):
+        row, unlabelled = Source(tmp_path / name)
+        assert (row.context, row.answers, row.choices) == (("0.1",), ("yes",), ("0.1", "2.7"))
+        assert (row.original_answers, unlabelled.answers) == (("Ann", "Annie"), ())
+
+
 def test_parquet_and_data_set_folders(tmp_path):
     frame = pd.DataFrame(RECORDS)
     frame.to_parquet(tmp_path / "a.parquet")
@@ -143,6 +218,8 @@ def test_a_name_goes_to_the_datasets_library(monkeypatch):
     import datasets
 
     asked = []
+    builder = SimpleNamespace(name="parquet", config=SimpleNamespace(data_files={}))
+    monkeypatch.setattr(datasets, "load_dataset_builder", lambda *names: builder)
     monkeypatch.setattr(
         datasets,
         "load_dataset",
@@ -180,6 +257,26 @@ def test_one_column_may_hold_separators(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("separator", ["\t", ","])
+def test_a_file_with_no_quoting_keeps_its_quotation_marks(tmp_path, separator):
+    contexts = ['"Salt Road" is a novel.', '"Yes."', 'A 5" nail']
+    text = f"question{separator}context\n" + "".join(f"Q{separator}{context}\n" for context in contexts)
+    assert [row[2] for row in read(saved(tmp_path, "a.tsv", text))] == [(context,) for context in contexts]
+
+
+def test_an_empty_last_cell_does_not_hide_a_stray_separator(tmp_path):
+    _, shifted = read(saved(tmp_path, "a.csv", "question,context,answer\nA,b,\nWho, me?,b,\n"))
+    assert "line 3: it has 4 cells, and the header 3" in shifted
+
+
+def test_a_file_that_is_saved_while_it_is_read_is_refused(tmp_path):
+    rows = iter(Source(saved(tmp_path, "a.csv", as_csv())))
+    next(rows)
+    saved(tmp_path, "a.csv", as_csv([HEADER, TABLE[2]]))
+    with pytest.raises(InputError, match="saved again while it was being read"):
+        next(rows)
+
+
 def test_a_row_with_too_many_or_too_few_cells_fails_alone(tmp_path):
     good, long, short = read(saved(tmp_path, "a.csv", "question,context\nA,b\nWho, me?,b\nC\n"))
     assert good == (1, "A", ("b",), ())
@@ -195,7 +292,7 @@ def test_a_row_with_too_many_or_too_few_cells_fails_alone(tmp_path):
         ("a.csv", "question,context\n", "has no rows"),
         ("a.csv", 'question,context\nA,b\n"B,c\nD,e\n', "line 3: a quotation mark"),
         ("a.csv", "question,question\na,b\n", "could each be the question"),
-        ("a.csv", "question,answer,ground_truth\na,b,c\n", "--column 'answer=answer'"),
+        ("a.csv", "question,gold_answer,ground_truth\na,b,c\n", "--column 'answer=gold_answer'"),
         ("a.json", '[{"question": "a"},]', "not valid JSON"),
         ("a.json", '{"train": [{"question": "a"}], "test": [{"question": "b"}]}', "under 'train' and 'test'"),
         ("a.xlsx", "question\na\n", "not an xlsx workbook"),

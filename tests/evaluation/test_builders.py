@@ -2,6 +2,7 @@ import pytest
 from files import read_lines, write_lines
 
 from counterpoint import LLM, Completion, Usage
+from counterpoint.datasets.source import Reading, Source
 from counterpoint.evaluation.config import DataSettings
 from counterpoint.evaluation.tasks import load_task
 
@@ -101,6 +102,52 @@ def test_retrieve_ranks_passages_by_bm25(build, tmp_path):
         (tmp_path / "docs" / f"{name}.md").write_text(text)
     lines, _ = build("retrieve", "--corpus", tmp_path / "docs", "--passages", 2, rows=rows[:1])
     assert lines[0]["context"] == [f"x\n{texts[0]}", f"y\n{texts[1]}"]
+
+
+def test_hidden_files_are_no_part_of_a_corpus(build, tmp_path):
+    corpus = tmp_path / ".shown"
+    for name in ("a.md", ".b.md", ".private/c.txt", "sub/.git/d.txt", "__MACOSX/e.txt", "f.pdf"):
+        (corpus / name).parent.mkdir(parents=True, exist_ok=True)
+        (corpus / name).write_text(f"cats {name}")
+    (line,), err = build("retrieve", "--corpus", corpus, "--passages", 9, rows=[{"question": "Cats?"}])
+    assert line["context"] == ["a\ncats a.md"]
+    assert "1 files are left out of the corpus" in err
+
+
+def test_the_questions_and_the_corpus_each_have_their_encoding(cli, tmp_path):
+    (tmp_path / "in.csv").write_text("question\nJosé?\n", encoding="cp1252")
+    command = [
+        "build",
+        "retrieve",
+        tmp_path / "in.csv",
+        "--encoding",
+        "cp1252",
+        "--corpus",
+        tmp_path / "a.txt",
+    ]
+    for encoding, flags in (("utf-8", []), ("cp850", ["--corpus-encoding", "cp850"])):
+        (tmp_path / "a.txt").write_text("José sang.", encoding=encoding)
+        assert cli(*command, *flags, "--output", tmp_path / f"{encoding}.jsonl").status == 0
+        assert read_lines(tmp_path / f"{encoding}.jsonl")[0]["context"] == "José sang."
+    assert "--corpus-encoding" in cli(*command, "--output", tmp_path / "out.jsonl").err
+
+
+def test_a_built_row_reads_back_with_the_same_gold(build, tmp_path):
+    corpus = write_lines(tmp_path / "corpus.jsonl", [{"text": "cats purr", "tools": "none"}])
+    golds = [
+        {"tools": "hammer"},
+        {"answers": []},
+        {"option_1": "purr", "option_2": "bark", "answer": 1},
+        {"answer": "They bark.", "ground_truth": "They purr."},
+    ]
+    build("retrieve", "--corpus", corpus, rows=[{"question": "Cats?", **gold} for gold in golds])
+    rows = Source(tmp_path / "out.jsonl", Reading({"tools": ""}))
+    assert [(row.answers, row.unanswerable, row.choice_labels) for row in rows] == [
+        ((), False, ()),
+        ((), True, ()),
+        (("1",), False, ("1", "2")),
+        (("They purr.",), False, ()),
+    ]
 
 
 def test_other_columns_never_replace_the_chosen_ones(build, tmp_path):

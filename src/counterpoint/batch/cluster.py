@@ -36,10 +36,20 @@ class Assignment:
 
     model: str
     loading: Mapping[str, Any]
+    """The other arguments of `LLM`."""
     specs: Sequence[str]
+    """The methods to prepare as the model loads."""
     answer: Answer
 
+    def load(self) -> LLM:
+        """Load the model, and whatever its methods need beside it."""
+        llm = LLM(self.model, **self.loading)
+        for spec in self.specs:
+            llm.prepare(spec)
+        return llm
+
     def identity(self) -> dict[str, object]:
+        """Return what must be the same on the driver and on every worker."""
         return {
             "release of Counterpoint": version("counterpoint"),
             "model": model_identity(self.model, self.loading),
@@ -49,12 +59,15 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Cluster:
+    """A running Ray cluster, and the workers to start on it. What is `None` is worked out from its nodes."""
+
     address: str
     workers: int | None = None
     worker_cpus: float | None = None
     worker_gpus: float | None = None
 
     def connect(self) -> None:
+        """Join the cluster, unless this process has already. It never starts one."""
         with needing_extra("ray", "--ray-address"):
             import ray
         if ray.is_initialized():
@@ -73,12 +86,16 @@ class Cluster:
             ) from None
 
     def spread(self, assignment: Assignment, items: Iterable[Any]) -> Iterator[Any]:
-        """Waits for the first result, so that a worker's refusal is met before anything is written."""
+        """Return the workers' result for each item, in order.
+
+        This waits for the first result, so that a worker's refusal is met before anything is written.
+        """
         self.connect()
         results = self._sized(assignment.loading)._results(assignment, iter(items))
         return chain(list(islice(results, 1)), results)
 
     def _sized(self, loading: Mapping[str, Any]) -> "Cluster":
+        """Return a copy with the number of workers and their resources filled in."""
         import ray
 
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
@@ -117,13 +134,15 @@ class Cluster:
         context = ray.data.DataContext.get_current()
         context.execution_options.preserve_order = True
         context.enable_progress_bars = False
+        # A block of long answers can take hours, and by default Ray gives up after 30 minutes with no result.
+        context.execution_no_progress_timeout_s = -1
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         workers = min(self.workers, len(blocks))
         print(f"Ray: {len(blocks)} blocks of up to {size} rows, on {workers} workers", file=sys.stderr)
         # Ray has no other way to bound its retries, so the extra stops short of the release that drops this.
         warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
         answered = ray.data.from_arrow_refs(blocks).map_batches(
-            _Worker,
+            _BlockWorker,
             fn_constructor_args=(assignment, assignment.identity(), method_sources(), Path.cwd()),
             batch_size=1,  # a row of the table is a whole block
             batch_format="pyarrow",
@@ -145,7 +164,9 @@ class Cluster:
             ) from None
 
 
-class _Worker:
+class _BlockWorker:
+    """The Ray actor. It loads the model at its first block, and returns our errors as results."""
+
     def __init__(
         self, assignment: Assignment, identity: dict[str, object], sources: dict[str, bytes], folder: Path
     ) -> None:
@@ -158,8 +179,9 @@ class _Worker:
         results: list[bytes] = []
         for block in batch["block"].to_pylist():
             try:
-                llm = self._llm = self._llm or self._load()
-                results.append(pickle.dumps(list(self._assignment.answer(llm, pickle.loads(block)))))
+                self._llm = self._llm or self._load()
+                answers = self._assignment.answer(self._llm, pickle.loads(block))
+                results.append(pickle.dumps(list(answers)))
             except CounterpointError as error:
                 results.append(pickle.dumps(error))
         return pyarrow.table({"block": pyarrow.array(results, pyarrow.large_binary())})
@@ -168,13 +190,11 @@ class _Worker:
         if self._folder.is_dir():
             os.chdir(self._folder)  # a spec may hold a relative path
         load_method_sources(self._sources)
-        assignment = self._assignment
-        for name in (name for name, own in assignment.identity().items() if own != self._identity[name]):
-            raise InputError(f"The {name} on {socket.gethostname()} differs from the driver's. Use one copy.")
-        llm = LLM(assignment.model, **assignment.loading)
-        for spec in assignment.specs:
-            llm.prepare(spec)
-        return llm
+        for name, value in self._assignment.identity().items():
+            if value != self._identity[name]:
+                host = socket.gethostname()
+                raise InputError(f"The {name} on {host} differs from the driver's. Use one copy.")
+        return self._assignment.load()
 
 
 def _check_listens(address: str) -> None:

@@ -15,7 +15,8 @@ from counterpoint.methods import Method
 from counterpoint.methods.base import AdapterFolder, ExtractedFrom
 from counterpoint.methods.combined import parts_of
 from counterpoint.models.hub import find_file, locate, read_config
-from counterpoint.models.loading import LoadSettings, adapter_base
+from counterpoint.models.loading import LoadSettings
+from counterpoint.models.peft_folder import peft_base
 from counterpoint.planning.planner import outline_branches
 
 _MODEL_FILE = re.compile(
@@ -27,11 +28,12 @@ _DECIDING_ENGINE_ARGUMENTS = ("quantization", "kv_cache_dtype", "hf_overrides", 
 
 
 def digest(value: object) -> str:
+    """Return 16 hex digits that stand for a JSON-like value. Stored files are keyed on them."""
     return hashlib.sha256(json_line(value)).hexdigest()[:16]
 
 
 def model_identity(model: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """`arguments` are those of `LLM`."""
+    """Return the weights' fingerprint, with those `arguments` of `LLM` that can change an answer."""
     settings = LoadSettings(
         arguments.get("revision"), trust_remote_code=bool(arguments.get("trust_remote_code"))
     )
@@ -42,20 +44,23 @@ def model_identity(model: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def weights_identity(model: str, settings: LoadSettings | None = None) -> str:
-    """A hub model's commit, or a digest of a folder's files, wherever the folder now stands."""
+    """Return a hub model's commit, or a digest of a folder's files, wherever the folder now stands."""
     name, settings = locate(model), settings or LoadSettings()
-    base = adapter_base(name, settings)
+    base = peft_base(name, settings.revision)
     if Path(name).is_dir():
-        own = _folder_digest(Path(name))
+        weights = _folder_digest(Path(name))
     else:
         config = find_file(name, "adapter_config.json" if base else "config.json", settings.revision)
         if config is None:
             read_config(name, settings.revision, settings.trust_remote_code)  # raises, with the cause
-        own = config.parent.name if config else name
-    return digest([own, weights_identity(base)]) if base else own
+        weights = config.parent.name if config else name
+    if base is None:
+        return weights
+    return digest([weights, weights_identity(base.name, LoadSettings(base.revision))])
 
 
 def method_identity(method: Method) -> dict[str, Any]:
+    """Return a method's spec, with fingerprints of the models, adapters and user's code that it uses."""
     uses = []
     for branch in outline_branches(method):
         other = branch.adapter.base if isinstance(branch.adapter, ExtractedFrom) else branch.model
@@ -63,13 +68,13 @@ def method_identity(method: Method) -> dict[str, Any]:
             uses.append(weights_identity(other))
         if isinstance(branch.adapter, AdapterFolder):
             uses.append(_folder_digest(Path(branch.adapter.path).expanduser()))
-    own = [kind for part in parts_of(method) for kind in type(part).__mro__ if issubclass(kind, Method)]
-    code = [source_digest(kind) for kind in own if not kind.__module__.startswith("counterpoint.")]
+    classes = [kind for part in parts_of(method) for kind in type(part).__mro__ if issubclass(kind, Method)]
+    code = [source_digest(kind) for kind in classes if not kind.__module__.startswith("counterpoint.")]
     return {"spec": str(method), "uses": uses, "code": code}
 
 
 def source_digest(definition: Any) -> str:
-    """Covers the file around a class or function, less comments and the methods that it does not use."""
+    """Digest the file around a class or function, less comments and the methods that it does not use."""
     module = sys.modules[definition.__module__]
     try:
         source = getattr(module, "__source__", None) or Path(inspect.getfile(module)).read_bytes()
@@ -89,9 +94,18 @@ def source_digest(definition: Any) -> str:
 
 def _folder_digest(folder: Path) -> str:
     files = sorted(path for path in folder.glob("*") if _MODEL_FILE.fullmatch(path.name) and path.is_file())
+    if _has_template_only_in_json(folder):
+        files.append(folder / "chat_template.json")
     return digest(
         [(path.name, _file_digest(path, path.stat().st_mtime_ns, path.stat().st_size)) for path in files]
     )
+
+
+def _has_template_only_in_json(folder: Path) -> bool:
+    config = folder / "tokenizer_config.json"
+    if not (folder / "chat_template.json").is_file() or (folder / "chat_template.jinja").exists():
+        return False
+    return not (config.is_file() and re.search(rb'"chat_template":\s*["[]', config.read_bytes()))
 
 
 @functools.cache

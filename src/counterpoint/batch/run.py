@@ -1,37 +1,52 @@
-"""`run`: one output line for each row of a file, in order."""
+"""Answers a file of requests with one output line for each row, in order, and resumes where it stopped."""
 
 import hashlib
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any
 
+from counterpoint.atomic_files import copy_permissions
 from counterpoint.backends.vllm.launch import loading_for
 from counterpoint.batch.cluster import Assignment, Cluster
-from counterpoint.batch.identity import method_identity, model_identity
 from counterpoint.batch.progress import with_progress
-from counterpoint.datasets.output import Journal, exclusive, json_line, read_versioned, write_json
+from counterpoint.batch.row_options import check_options_are_meant, request_for
+from counterpoint.batch.settings import (
+    Settings,
+    check_resumable,
+    describe_options,
+    describe_run,
+    with_version_1_defaults,
+)
+from counterpoint.batch.snapshot import RowRequest, Snapshot
+from counterpoint.datasets.output import Journal, exclusive, json_line, write_json
 from counterpoint.datasets.rows import Row
 from counterpoint.datasets.source import Source
 from counterpoint.errors import InputError, warn, warn_of_idle_gate, writing
 from counterpoint.llm import LLM
-from counterpoint.methods import Method, parse_method
-from counterpoint.options import read_options
-from counterpoint.planning.planner import check_request
+from counterpoint.methods import parse_method
 from counterpoint.prompts.inline import STOCK_DELIMITERS
-from counterpoint.prompts.templates import find_template
 from counterpoint.request import Request
 
-FORMAT_VERSION = 1
+# An output with one of these names would be taken for what it is not.
+OTHER_FORMATS = (
+    ".json", ".csv", ".tsv", ".tab", ".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".arrow", ".feather",
+    ".pkl", ".db", ".sqlite", ".xml", ".yaml", ".yml", ".html", ".md", ".docx", ".pdf",
+    ".gz", ".bz2", ".xz", ".zst", ".zip",
+)  # fmt: skip
+
 Line = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Run:
+    """What to answer, with which model, and where to write it."""
+
     source: Source
     output: Path
     model: str
@@ -42,146 +57,102 @@ class Run:
     limit: int | None = None
     cluster: Cluster | None = None
 
-    def request(self, row: Row) -> Request | str:
-        """The row's request, or why it has none."""
-        if row.error:
-            return row.error
-        given = {name: value for name, value in self.defaults.items() if value is not None}
-        try:
-            request = row.worded_request(**given | dict(row.options))
-            check_request(request)
-        except InputError as error:
-            return f"{row.place}: {error}"
-        return request
-
     def beside(self, suffix: str) -> Path:
+        """Return the output's path with `suffix` added."""
         return self.output.with_name(self.output.name + suffix)
-
-    @cached_property
-    def method(self) -> Method | None:
-        return None if self.defaults.get("method") is None else parse_method(self.defaults["method"])
 
 
 @dataclass
-class Tally:
+class RunSummary:
+    """What the output holds once a run ends."""
+
     rows: int = 0
     failed: int = 0
     kept: int = 0
-    """Finished by an earlier run."""
+    """The rows that an earlier run finished."""
     first_error: str | None = None
 
 
-def _answer(run: Run, requests: Iterable[Request], specs: Iterable[str]) -> Iterator[Line]:
-    """`specs` are the rows' own methods. A row with one that cannot run fails alone."""
-    loading = loading_for([run.method], run.loading)
-    for spec in specs:
-        with suppress(InputError):
-            loading = loading_for([spec], loading)
-    if run.cluster:
-        common = [str(run.method)] if run.method else []
-        return run.cluster.spread(Assignment(run.model, loading, common, _answer_with), requests)
-    llm = LLM(run.model, **loading)
-    if run.method:
-        llm.prepare(run.method)
-    return _answer_with(llm, requests)
+@dataclass
+class _Input:
+    """A run's input, after its one reading."""
+
+    rows: Snapshot
+    row_specs: list[str]
+    """The methods that rows name for themselves."""
+    settings: Settings
+    is_version_1: bool = False
 
 
-def _answer_with(llm: LLM, requests: Iterable[Request]) -> Iterator[Line]:
-    return (completion.to_dict() for completion in llm.generate_each(requests))
+def run_file(run: Run, *, retry_errors: bool = False, overwrite: bool = False) -> RunSummary:
+    """Answer the rows that the output lacks. A fault of the whole run raises before anything is written.
 
-
-def run_file(run: Run, *, retry_errors: bool = False, overwrite: bool = False) -> Tally:
+    Args:
+        run: What to do.
+        retry_errors: Also answer again the rows that failed in an earlier run.
+        overwrite: Discard an earlier output, where otherwise it would be resumed.
+    """
     if run.output.is_dir() or run.output.resolve() == run.source.path.resolve():
         raise InputError(f"The output must be a new file, such as answers.jsonl, not {run.output}.")
-    with exclusive(run.output, run.beside(".lock")):
-        total, specs, settings = _survey(run)
-        journal, retry = Journal(run.output), Journal(run.beside(".retry"))
-        if overwrite or not (run.output.exists() and run.output.stat().st_size):
-            kept = 0
+    if run.output.suffix.lower() in OTHER_FORMATS and not run.beside(".settings.json").exists():
+        raise InputError(
+            f"run writes JSON Lines, and not {run.output.suffix}. Pass --output "
+            f"{run.output.with_name(run.output.name.partition('.')[0])}.jsonl."
+        )
+    with exclusive(run.output, run.beside(".lock")), tempfile.TemporaryFile() as file:
+        data = _read_input(run, Snapshot(file))
+        kept = 0
+        if not overwrite and run.output.exists() and run.output.stat().st_size:
+            data.is_version_1 = check_resumable(run.output, run.beside(".settings.json"), data.settings) == 1
+            kept = _count_finished(Journal(run.output), data.rows)
         else:
-            _check_settings(run, settings)
-            kept = _count_finished(run, journal)
-        tally = Tally(kept=kept)
-        if retry_errors and kept and any(line.get("error") for line in journal):
-            # The old lines stay where they are until the new file is whole, and that file resumes too.
-            lines = _lines(run, specs, _count_finished(run, retry), max(total, kept), journal)
-            _write(lines, retry)
-            retry.path.replace(run.output)
+            run.source.check_context_was_found(unused_fields=["text"])
+        total = min(len(data.rows), run.limit or len(data.rows))
+        if retry_errors and kept and any(line.get("error") for line in Journal(run.output)):
+            _retry(run, data, max(total, kept))
         elif kept < total:
-            lines = _lines(run, specs, kept, total, None)
+            lines = _output_lines(run, data, kept, total)
             if not kept:
-                with writing(run.output):
-                    run.output.write_bytes(b"")
-                    retry.path.unlink(missing_ok=True)
-                write_json(run.beside(".settings.json"), settings)
+                _start_afresh(run, data)
             _write(lines, Journal(run.output))
-        return _tally(Journal(run.output), tally)
+        return _summarise(Journal(run.output), kept)
 
 
-def _survey(run: Run) -> tuple[int, list[str], dict[str, Any]]:
-    """Reads the whole input once, so that a fault in it is met before the model loads."""
-    options = {name: value for name, value in run.defaults.items() if name != "method" and value is not None}
-    asked: dict[str, Any] = {
-        name: options.pop(name) for name in ("template", "topic", "chat") if name in options
-    }
-    asked |= read_options(options).model_dump(exclude_defaults=True, mode="json")
-    find_template(asked.get("template"))
-    content, specs, count, usable, first_error = hashlib.sha256(), set(), 0, 0, None
+def _read_input(run: Run, rows: Snapshot) -> _Input:
+    """Read the whole input into `rows`, so that a fault in it is met before the model loads."""
+    describe_options(run.defaults)  # a bad flag is not to be blamed on the first row
+    digest, specs, first_error = hashlib.sha256(), set(), None
     for row in run.source.checked():
-        count += 1
-        content.update(json_line([row.id, bool(row.error), row.topic, row.options, _prompt_of(row)]))
-        if isinstance(request := run.request(row), str):
+        check_options_are_meant(row, run.source.reading.columns)
+        digest.update(json_line(_deciding_fields(row)))
+        request = request_for(row, run.defaults)
+        with writing(tempfile.gettempdir()):
+            rows.append(RowRequest(row.id, row.place, request))
+        if isinstance(request, str):
             first_error = first_error or request
         else:
-            usable += 1
             specs.add(row.options.get("method") or "")
-    if not usable:
+    if not specs:
         raise InputError(f"No row can run. {first_error}")
-    print(f"{run.source.name}: {count} rows, with {run.source.describe_columns()}", file=sys.stderr)
-    return (
-        min(count, run.limit or count),
-        sorted(specs - {""}),
-        {
-            "format_version": FORMAT_VERSION,
-            "names": {"model": run.model, "input": run.source.name},
-            "model": model_identity(run.model, run.loading),
-            "method": run.method and method_identity(run.method),
-            "options": asked,
-            "input": content.hexdigest(),
-            "methods of the rows": [_row_method_identity(spec) for spec in sorted(specs - {""})],
-        },
+    print(f"{run.source.name}: {len(rows)} rows, with {run.source.describe_columns()}", file=sys.stderr)
+    row_specs = sorted(specs - {""})
+    settings = describe_run(
+        run.model, run.loading, run.defaults, run.source.name, digest.hexdigest(), row_specs
     )
+    return _Input(rows, row_specs, settings)
 
 
-def _prompt_of(row: Row) -> list[object]:
-    named = [pair for pair in row.context_between if pair not in STOCK_DELIMITERS]
-    return [row.question, row.context, row.messages, row.prompt, row.contrast_prompt, named]
+def _deciding_fields(row: Row) -> list[object]:
+    """Stored settings hold a digest of these, so a change here needs a new format version."""
+    delimiters = [pair for pair in row.context_between if pair not in STOCK_DELIMITERS]
+    prompt = [row.question, row.context, row.messages, row.prompt, row.contrast_prompt, delimiters]
+    return [row.id, bool(row.error), row.topic, row.options, prompt]
 
 
-def _row_method_identity(spec: str) -> object:
-    try:
-        return method_identity(parse_method(spec))
-    except InputError:
-        return spec  # the rows that name it fail alone
-
-
-def _check_settings(run: Run, settings: dict[str, Any]) -> None:
-    remedy = "Choose another --output, or start afresh with --overwrite."
-    if not (path := run.beside(".settings.json")).exists():
-        raise InputError(f"{run.output} exists, and no {path.name} says that it is a run's output. {remedy}")
-    earlier = read_versioned(path, FORMAT_VERSION)
-    for name in ("model", "method", "options", "input", "methods of the rows"):
-        if earlier.get(name) != settings[name]:
-            then = earlier.get("names", {}).get(name) or earlier.get(name)
-            then = then["spec"] if isinstance(then, dict) and "spec" in then else then or "the default"
-            raise InputError(
-                f"{run.output} cannot be resumed: its {name} changed since it was begun with {then}. {remedy}"
-            )
-
-
-def _count_finished(run: Run, journal: Journal) -> int:
+def _count_finished(journal: Journal, rows: Snapshot) -> int:
     count = 0
-    for count, (line, row) in enumerate(zip(journal, chain(run.source, repeat(None)), strict=False), 1):
+    for line, row in zip(journal, chain(rows, repeat(None)), strict=False):
+        count += 1
         if row is None or str(line.get("id")) != str(row.id):
             raise InputError(
                 f"{journal.path} has been edited: its line {count} is not for the input's row {count}. "
@@ -190,26 +161,72 @@ def _count_finished(run: Run, journal: Journal) -> int:
     return count
 
 
-def _lines(run: Run, specs: list[str], start: int, stop: int, earlier: Journal | None) -> Iterator[Line]:
-    """Loads the model at once. An `earlier` line that has no error is kept."""
+def _start_afresh(run: Run, data: _Input) -> None:
+    with writing(run.output):
+        run.output.write_bytes(b"")
+        run.beside(".retry").unlink(missing_ok=True)
+    if not data.is_version_1:
+        write_json(run.beside(".settings.json"), data.settings)
 
-    def plans() -> Iterator[tuple[Row, Line | Request]]:
-        old = chain(earlier or (), repeat(None))
-        for row, line in islice(zip(run.source, old, strict=False), start, stop):
-            plan = line if line and not line.get("error") else run.request(row)
-            yield row, {"id": row.id, "error": plan} if isinstance(plan, str) else plan
 
-    # The input is read twice over, so that the engine can run ahead with no queue between the two.
-    answers = _answer(run, (plan for _, plan in plans() if isinstance(plan, Request)), specs)
+def _retry(run: Run, data: _Input, stop: int) -> None:
+    """Write a new output beside the old one, which stays until the new is whole. The new one resumes too."""
+    draft = Journal(run.beside(".retry"))
+    lines = _output_lines(run, data, _count_finished(draft, data.rows), stop, earlier=Journal(run.output))
+    with writing(draft.path):
+        draft.path.touch(0o600)
+    _write(lines, draft)
+    with writing(run.output):
+        copy_permissions(run.output, draft.path)
+        shutil.move(draft.path, run.output.resolve())
 
-    def line(row: Row, plan: Line | Request) -> Line:
-        if not isinstance(plan, Request):
-            return plan
+
+def _output_lines(
+    run: Run, data: _Input, start: int, stop: int, earlier: Iterable[Line] = ()
+) -> Iterator[Line]:
+    """Load the model at once, and return these rows' lines. An `earlier` line with no error is kept."""
+
+    def pending() -> Iterator[tuple[RowRequest, Line | Request]]:
+        """Yield each row with its finished line, or else with the request to run."""
+        for row, line in islice(zip(data.rows, chain(earlier, repeat(None)), strict=False), start, stop):
+            if line and not line.get("error"):
+                yield row, line
+            elif isinstance(row.request, str):
+                yield row, {"id": row.id, "error": row.request}
+            else:
+                yield row, row.request
+
+    # The rows are gone through twice over, so that the engine can run ahead with no queue between the two.
+    requests: Iterable[Request] = (work for _, work in pending() if isinstance(work, Request))
+    if data.is_version_1:
+        requests = map(with_version_1_defaults, requests)
+    answers = _answer(run, requests, data.row_specs)
+
+    def finish(row: RowRequest, work: Line | Request) -> Line:
+        if not isinstance(work, Request):
+            return work
         fields = next(answers)
         error = fields.pop("error")
         return {"id": row.id} | ({"error": f"{row.place}: {error}"} if error else fields)
 
-    return with_progress((line(*pair) for pair in plans()), run.source.stem, stop, start)
+    return with_progress((finish(row, work) for row, work in pending()), run.source.stem, stop, start)
+
+
+def _answer(run: Run, requests: Iterable[Request], row_specs: Iterable[str]) -> Iterator[Line]:
+    method = None if run.defaults.get("method") is None else parse_method(run.defaults["method"])
+    loading = loading_for([method], run.loading)
+    for spec in row_specs:
+        with suppress(InputError):  # the rows that name it fail alone
+            loading = loading_for([spec], loading)
+    specs = [str(method)] if method else []
+    assignment = Assignment(run.model, loading, specs, _generate)
+    if run.cluster:
+        return run.cluster.spread(assignment, requests)
+    return _generate(assignment.load(), requests)
+
+
+def _generate(llm: LLM, requests: Iterable[Request]) -> Iterator[Line]:
+    return (completion.to_dict() for completion in llm.generate_each(requests))
 
 
 def _write(lines: Iterable[Line], journal: Journal) -> None:
@@ -217,18 +234,22 @@ def _write(lines: Iterable[Line], journal: Journal) -> None:
         journal.append(line)
 
 
-def _tally(journal: Journal, tally: Tally) -> Tally:
-    gates: dict[str, float] = {}
+def _summarise(journal: Journal, kept: int) -> RunSummary:
+    """Count the output's rows, and warn of answers that were cut off and of gates that never opened."""
+    summary = RunSummary(kept=kept)
+    highest_gate_rates: dict[str, float] = {}
     cut_off = 0
     for line in journal:
-        tally.rows += 1
-        tally.failed += bool(line.get("error"))
-        tally.first_error = tally.first_error or line.get("error")
+        summary.rows += 1
+        summary.failed += bool(line.get("error"))
+        summary.first_error = summary.first_error or line.get("error")
         cut_off += line.get("finish_reason") == "length"
         if line.get("gate_rate") is not None:
-            gates[line["method"]] = max(gates.get(line["method"], 0), line["gate_rate"])
-    for method in (method for method, rate in gates.items() if not rate):
-        warn_of_idle_gate(method)
+            method = line["method"]
+            highest_gate_rates[method] = max(highest_gate_rates.get(method, 0), line["gate_rate"])
+    for method, rate in highest_gate_rates.items():
+        if not rate:
+            warn_of_idle_gate(method)
     if cut_off:
-        warn(f"{cut_off} of {tally.rows} answers were cut off by max_tokens or the model's window.")
-    return tally
+        warn(f"{cut_off} of {summary.rows} answers were cut off by max_tokens or the model's window.")
+    return summary

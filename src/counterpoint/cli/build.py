@@ -1,19 +1,18 @@
-"""`counterpoint build`."""
+"""`counterpoint build`: makes test data from the user's questions, or from the papers' sources."""
 
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from counterpoint.cli import flags
+from counterpoint.datasets.columns import OPTION_FIELDS
+from counterpoint.datasets.rows import Row
 from counterpoint.datasets.source import Reading, Source
 from counterpoint.errors import needing_extra
 from counterpoint.evaluation.builders.rows import Built, read_questions, write_built
-
-if TYPE_CHECKING:
-    from counterpoint.datasets.rows import Row
 
 build = typer.Typer(no_args_is_help=True, help="Make test data: from your own questions, or the papers'.")
 
@@ -32,6 +31,7 @@ def retrieve(
     corpus_column: Annotated[
         str | None, typer.Option(help="The corpus's column of text, if not text.")
     ] = None,
+    corpus_encoding: Annotated[str, typer.Option(help="The encoding of the corpus.")] = "utf-8",
     *,
     files: flags.Files,
 ) -> None:
@@ -39,10 +39,7 @@ def retrieve(
     with needing_extra("eval", "build"):
         from counterpoint.evaluation.builders import retrieval
 
-    reading = Reading(
-        {"id": ""} | ({"text": corpus_column} if corpus_column else {}), files.encoding or "utf-8"
-    )
-    found = retrieval.read_corpus(corpus, reading, passage_words)
+    found = retrieval.read_corpus(corpus, corpus_column, corpus_encoding, passage_words)
     _build(file, files, output, lambda rows: retrieval.retrieve(rows, found, passages))
 
 
@@ -107,9 +104,7 @@ def papers(
     build_papers(names or [], output.expanduser(), mirror and mirror.expanduser())
 
 
-def _build(
-    file: str, files: flags.Files, output: Path, make: Callable[[list["Row"]], Iterable[Built]]
-) -> None:
-    source = Source(file, Reading(**files.given()))
+def _build(file: str, files: flags.Files, output: Path, make: Callable[[list[Row]], Iterable[Built]]) -> None:
+    source = Source(file, Reading(**files.given()).leaving_unread(OPTION_FIELDS))
     count = write_built(make(read_questions(source, output)), source, output)
     print(f"Wrote {count} rows to {output}.", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""`counterpoint run`."""
+"""`counterpoint run`: answers a file of requests."""
 
 import sys
 from pathlib import Path
@@ -45,9 +45,9 @@ def run(
     for path in method_files or []:
         load_methods(path)
     job = Run(source, output.expanduser(), model, loading.given(), defaults, limit, ray.cluster())
-    tally = run_file(job, retry_errors=retry_errors, overwrite=overwrite)
-    kept = f", {tally.kept} of them from an earlier run" if tally.kept else ""
-    print(f"{output} has {tally.rows} rows{kept}.", file=sys.stderr)
-    if tally.failed:
-        print(f"Error: {tally.failed} rows failed. The first: {tally.first_error}", file=sys.stderr)
+    summary = run_file(job, retry_errors=retry_errors, overwrite=overwrite)
+    kept = f", {summary.kept} of them from an earlier run" if summary.kept else ""
+    print(f"{output} has {summary.rows} rows{kept}.", file=sys.stderr)
+    if summary.failed:
+        print(f"Error: {summary.failed} rows failed. The first: {summary.first_error}", file=sys.stderr)
         raise typer.Exit(1)

@@ -1,4 +1,4 @@
-"""Files that survive being killed: JSON Lines that only grow, and others that appear whole."""
+"""Writes files that survive a kill: JSON Lines that only grow, and other files that appear whole."""
 
 import json
 from collections.abc import Iterator
@@ -13,18 +13,20 @@ from counterpoint.errors import InputError, writing
 
 
 def json_line(value: object) -> bytes:
+    """Return a value as one line of JSON in UTF-8, with its line end."""
     # Half a surrogate pair, which JSON input can hold, is written back as the escape that it was.
     return json.dumps(value, ensure_ascii=False, default=str).encode(errors="backslashreplace") + b"\n"
 
 
 class Journal:
-    """A last line with no line end is the trace of a kill, and counts as never written."""
+    """A JSON Lines file that only grows. A last line with no line end was cut by a kill, and is dropped."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._whole_bytes: int | None = None
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Yield the whole lines so far. A file that does not exist has none."""
         size = 0
         if self.path.exists():
             with writing(self.path), self.path.open("rb") as file:
@@ -37,6 +39,7 @@ class Journal:
         self._whole_bytes = size
 
     def append(self, entry: object) -> None:
+        """Write one more line, after the last whole one."""
         if self._whole_bytes is None:
             for _ in self:
                 pass
@@ -60,15 +63,18 @@ class Journal:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 file in one step. A file that it replaces keeps its mode."""
     with replacing(path) as draft:
         draft.write_bytes(text.encode(errors="backslashreplace"))
 
 
 def write_json(path: Path, value: object) -> None:
+    """Write an indented JSON file, as `write_text` does."""
     write_text(path, json.dumps(value, ensure_ascii=False, indent=2, allow_nan=False, default=str) + "\n")
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """Read a JSON file that Counterpoint wrote, and refuse a `format_version` above `newest`."""
     try:
         record = json.loads(path.read_bytes())
         version = int(record["format_version"])
@@ -87,7 +93,10 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
 
 @contextmanager
 def exclusive(output: Path, lock: Path) -> Iterator[None]:
-    """The system releases the lock when its process dies, so a kill leaves nothing to clear."""
+    """Hold the file `lock` while writing `output`, or refuse at once if another process holds it.
+
+    The system releases the lock when its process dies, so a kill leaves nothing to clear.
+    """
     held = FileLock(lock, timeout=0)
     with writing(output):
         lock.parent.mkdir(parents=True, exist_ok=True)

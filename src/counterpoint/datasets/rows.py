@@ -1,29 +1,34 @@
-"""One row of a user's file, and how its cells become text and lists."""
+"""The `Row`: one row of a user's file, with each field in the type that the rest of the program expects."""
 
-import ast
 import json
-import math
-import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from counterpoint.datasets.columns import OPTION_FIELDS, look_up
+from counterpoint.datasets.columns import OPTION_FIELDS, choice_label, look_up
 from counterpoint.datasets.records import Unreadable
+from counterpoint.datasets.values import (
+    read_choices,
+    read_documents,
+    read_scalar,
+    read_structure,
+    read_texts,
+    tidy,
+    unpack,
+)
 from counterpoint.errors import InputError
 from counterpoint.prompts.inline import STOCK_DELIMITERS, Delimiters
 from counterpoint.prompts.messages import Message
 from counterpoint.prompts.templates import find_template
 from counterpoint.request import Request, is_list_of
 
-_QUOTED = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
-_PYTHON_LIST = re.compile(rf"\[\s*+(?:(?:{_QUOTED})\s*+,?\s*+)*+\]")
-_TEXT_KEYS = ("text", "page_content", "content", "aliases")
+_STRUCTURED_OPTIONS = ("stop_token_ids", "chat_template_kwargs", "tools", "logit_bias", "response_format")
 
 
 @dataclass(frozen=True)
 class Row:
+    """What one row asks, and what it gives to score the answer by. docs/files.md describes the fields."""
+
     id: str | int
     place: str
     """The file and line, for messages."""
@@ -40,19 +45,23 @@ class Row:
     answers: tuple[str, ...] = ()
     answer: str | int | None = None
     """From a column named in the singular. In multiple choice it says which choice is right."""
+    unanswerable: bool = False
+    """Whether the gold is an empty list, and not merely missing."""
     original_answers: tuple[str, ...] = ()
     reference: str | None = None
     choices: tuple[str, ...] = ()
+    choice_labels: tuple[str, ...] = ()
+    """What the file calls each choice, in lower case, such as `a` or `1`. A bare list has no labels."""
     unit: str | None = None
     language: str | None = None
     fact_source: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
-    """The row's own method, template and decoding options."""
+    """The method, template and decoding options that the row sets."""
     cells: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """Every column as it was read."""
 
     def request(self, **changes: Any) -> Request:
-        """The row's prompt fields, with no topic and no options."""
+        """Return a request with the row's prompt fields and `changes`, and without its topic or options."""
         fields: dict[str, Any] = {
             "question": self.question,
             "context": self.context or None,
@@ -65,7 +74,10 @@ class Row:
         return Request(**fields | changes)
 
     def worded_request(self, template: str | None = None, topic: str | None = None, **more: Any) -> Request:
-        """A document with no question asks for a summary. The row's topic counts if it has a place."""
+        """Like `request`, but a document with no question asks for a summary.
+
+        The row's topic wins over `topic`, if the template has a place for one.
+        """
         if self.context and not (self.question or self.prompt or self.messages):
             template = template or ("summary-topic" if self.topic or topic else "summary")
         if self.topic and find_template(template).uses("topic"):
@@ -73,150 +85,138 @@ class Row:
         return self.request(template=template, topic=topic, **more)
 
     def label(self, column: str) -> str | None:
-        """Any column's value as text, or `None` if the row has no such column."""
-        if not (found := look_up(self.cells, column)):
+        """Return any column's value as text, or `None` if the row has no such column."""
+        found = look_up(self.cells, column)
+        if not found:
             return None
-        if isinstance(value := found[0], Unreadable):
+        value = found[0]
+        if isinstance(value, Unreadable):
             return value.label
-        return _tidy(
-            _text(value) if _is_scalar(value) else json.dumps(value, ensure_ascii=False, default=str)
-        )
+        if isinstance(value, list | dict | bytes):
+            return tidy(json.dumps(value, ensure_ascii=False, default=str))
+        return tidy(read_scalar(column, value))
 
 
 def read_id(value: object) -> str | int | None:
+    """Return an id cell as an integer or a string, or `None` if it is empty."""
     if type(value) is int:
         return value
-    return _cell("id", value).strip() or None
+    return read_scalar("id", value).strip() or None
 
 
 def read_fields(
-    values: Mapping[str, Any], separator: str, delimiters: Sequence[Delimiters]
+    values: Mapping[str, Any], from_table: bool, separator: str | None, delimiters: Sequence[Delimiters]
 ) -> dict[str, Any]:
-    """A `Row`'s fields, from a record's values by field."""
+    """Return a `Row`'s fields. Raises `InputError` for a value that cannot serve.
 
-    def prose(name: str) -> str | None:
-        return _tidy(_cell(name, values.get(name))) or None
-
-    def verbatim(name: str) -> str | None:
-        text = value if isinstance(value := values.get(name), str) else _cell(name, value)
-        return text if text.strip() else None
-
-    def items(name: str, separator: str = separator) -> tuple[str, ...]:
-        return tuple(_tidy(item) for item in _items(name, values.get(name), separator))
-
-    fields: dict[str, Any] = {name: prose(name) for name in ("question", "topic", "unit", "language")}
-    fields |= {name: verbatim(name) for name in ("prompt", "contrast_prompt", "text", "reference")}
-    fields["context"] = tuple(filter(None, items("context", "")))
-    fields["fact_source"] = "\n\n".join(items("fact_source", "")) or None
-    fields["choices"] = items("choices")
-    fields["original_answers"] = tuple(filter(None, items("original_answers")))
-    fields["answers"] = tuple(filter(None, items("answers") or items("answer")))
-    if not items("answers") and len(fields["answers"]) == 1:
-        fields["answer"] = values["answer"] if type(values["answer"]) is int else fields["answers"][0]
+    Args:
+        values: A record's values by field.
+        from_table: Whether the file can hold a list only as text.
+        separator: What parts the items of a list in one cell, if the user named it.
+        delimiters: The user's own marks around context that stands inside a prompt or messages.
+    """
+    fields: dict[str, Any] = {}
+    for name in ("question", "topic", "unit", "language"):
+        fields[name] = tidy(read_scalar(name, values.get(name))) or None
+    for name in ("prompt", "contrast_prompt", "text", "reference"):
+        value = values.get(name)
+        verbatim = value if isinstance(value, str) else read_scalar(name, value)
+        fields[name] = verbatim if verbatim.strip() else None
     if fields["prompt"] and isinstance(values.get("contrast_prompt"), str):
-        fields["contrast_prompt"] = values["contrast_prompt"]
+        fields["contrast_prompt"] = values["contrast_prompt"]  # a blank one is a prompt too
 
-    if (messages := _structure("messages", values.get("messages"))) is not None:
-        if not (messages and is_list_of(messages, Mapping)):
-            raise InputError('messages must be a list such as [{"role": "user", "content": "Hello"}].')
-        messages = [{key: value for key, value in turn.items() if value is not None} for turn in messages]
-        # A log may end with the answer that was given.
-        if len(messages) > 1 and messages[-1].get("role") == "assistant":
-            given = messages.pop().get("content")
-            fields["reference"] = fields["reference"] or (given if isinstance(given, str) else None)
-        fields["messages"] = messages
+    fields["context"] = _tidy_all(read_documents("context", values.get("context"), from_table))
+    facts = _tidy_all(read_documents("fact_source", values.get("fact_source"), from_table))
+    fields["fact_source"] = "\n\n".join(facts) or None
+
+    messages = _read_messages(values.get("messages"))
+    # A log may end with the answer that was given.
+    if len(messages) > 1 and messages[-1].get("role") == "assistant":
+        given = messages.pop().get("content")
+        fields["reference"] = fields["reference"] or (given if isinstance(given, str) else None)
+    fields["messages"] = messages or None
     if (messages or fields["prompt"]) and not fields["context"] and fields["contrast_prompt"] is None:
         fields["context_between"] = (*delimiters, *(STOCK_DELIMITERS if messages else ()))
 
-    options = {name: _option(name, values.get(name)) for name in OPTION_FIELDS}
-    if tools := options.pop("tools"):
-        options["chat_template_kwargs"] = {"tools": tools, **(options["chat_template_kwargs"] or {})}
-    fields["options"] = {name: value for name, value in options.items() if value is not None}
+    fields |= _read_gold(values, from_table, separator)
+    if fields["reference"]:
+        fields["unanswerable"] = False
+    fields["options"] = _read_options(values)
     return fields
 
 
-def _is_scalar(value: object) -> bool:
-    return not isinstance(value, list | dict)
+def _tidy_all(texts: Sequence[str]) -> tuple[str, ...]:
+    return tuple(tidy(text) for text in texts if text.strip())
 
 
-def _text(value: object) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, float):
-        return f"{value:.15g}"
-    return str(value).replace("\r\n", "\n")
+def _read_messages(value: object) -> list[dict[str, Any]]:
+    messages = read_structure("messages", value)
+    if messages is None:
+        return []
+    if not (messages and is_list_of(messages, Mapping)):
+        raise InputError('messages must be a list such as [{"role": "user", "content": "Hello"}].')
+    # Parquet gives every message every key.
+    return [{key: item for key, item in message.items() if item is not None} for message in messages]
 
 
-def _cell(name: str, value: object) -> str:
-    if isinstance(value, Unreadable):
-        raise InputError(f"its {name} {value.reason}")
-    if not _is_scalar(value) or isinstance(value, bytes):
-        raise InputError(
-            f"its {name} must be text, not {value!r:.60}. For a part of it, use --column {name}=COLUMN.KEY."
-        )
-    return _text(value)
+def _read_gold(values: Mapping[str, Any], from_table: bool, separator: str | None) -> dict[str, Any]:
+    choices, labels = read_choices(unpack(values.get("choices"), separator or "|"))
+    if separator is None and from_table:
+        separator = "|"
+    plural = unpack(values.get("answers"), separator)
+    # JSON and Parquet have lists of their own, so there a string named in the singular is one answer.
+    singular = unpack(values.get("answer"), separator) if separator else values.get("answer")
+    original = unpack(values.get("original_answers"), separator)
+
+    answers = _tidy_all(read_texts("answers", plural))
+    answer: str | int | None = None
+    if not answers:
+        answers = _tidy_all(read_texts("answer", singular))
+        if len(answers) == 1:
+            answer = singular if type(singular) is int else answers[0]
+    # An answer may name the column of its choice, as `option_2` does.
+    if isinstance(answer, str) and len(answer) > 1 and answer not in choices:
+        label = choice_label(answer)
+        if label and label in labels:
+            answer, answers = label, (label,)
+    return {
+        "answers": answers,
+        "answer": answer,
+        "unanswerable": not answers and any(isinstance(gold, list | dict) for gold in (plural, singular)),
+        "original_answers": _tidy_all(read_texts("original_answers", original)),
+        "choices": tuple(map(tidy, choices)),
+        "choice_labels": tuple(labels),
+    }
 
 
-def _tidy(text: str) -> str:
-    return unicodedata.normalize("NFC", text.strip())
-
-
-def _items(name: str, value: Any, separator: str) -> list[str]:
-    if isinstance(value, str):
-        listed = _written_list(value.strip())
-        if listed is None or (name == "context" and not all(isinstance(item, str | dict) for item in listed)):
-            return (value.split(separator) if separator else [_text(value)]) if value.strip() else []
-        value = listed
-    if isinstance(value, list):
-        # An empty choice keeps its place, or the answer would point at its neighbour.
-        empty = [""] if name == "choices" else []
-        return [
-            text
-            for item in value
-            for text in ([_text(item)] if isinstance(item, str) else _items(name, item, "") or empty)
-        ]
-    if isinstance(value, dict) and (key := next((key for key in _TEXT_KEYS if key in value), None)):
-        texts = _items(name, value[key] if isinstance(value[key], list) else [value[key]], "")
-        title = value.get("title")
-        return [f"{title}\n{text}" for text in texts] if title and isinstance(title, str) else texts
-    return [text] if (text := _cell(name, value)) else []
-
-
-def _written_list(text: str) -> list[Any] | None:
-    """A list in one cell, as JSON, Python or NumPy prints it."""
-    if not text.startswith("["):
-        return None
-    try:
-        listed: list[Any] = json.loads(text)
-    except (ValueError, RecursionError):
-        if not _PYTHON_LIST.fullmatch(text):
-            return None
+def _read_options(values: Mapping[str, Any]) -> dict[str, Any]:
+    options = {}
+    for name in OPTION_FIELDS:
         try:
-            return [ast.literal_eval(item) for item in re.findall(_QUOTED, text)]
-        except (ValueError, SyntaxError):
-            return None
-    return listed
+            options[name] = _read_option(name, values.get(name))
+        except InputError as error:
+            raise InputError(f"{error} {how_to_leave_unread(name)}") from None
+    if tools := options.pop("tools"):
+        options["chat_template_kwargs"] = {"tools": tools, **(options["chat_template_kwargs"] or {})}
+    return {name: value for name, value in options.items() if value is not None}
 
 
-def _structure(name: str, value: Any) -> Any:
-    """A list or an object, which a table holds as JSON."""
-    if not _is_scalar(value):
-        return value
-    if not (text := _cell(name, value).strip()):
+def how_to_leave_unread(option: str) -> str:
+    """Return the advice for a column of data that has the name of an option."""
+    return f"If the column {option} is your data and not an option, leave it unread with --column {option}=."
+
+
+def _read_option(name: str, value: Any) -> Any:
+    if value is None:
         return None
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        raise InputError(f"its {name} must be JSON, not {text!r:.60}.") from None
-
-
-def _option(name: str, value: Any) -> Any:
-    if name in ("stop_token_ids", "chat_template_kwargs", "tools", "logit_bias", "response_format"):
-        structure = _structure(name, value)
+    if name in _STRUCTURED_OPTIONS:
+        structure = read_structure(name, value)
         if name == "chat_template_kwargs" and not isinstance(structure, dict | None):
             raise InputError("its chat_template_kwargs must be a JSON object.")
         return structure
     if name == "stop":
-        return _items(name, value, "") or ([value] if isinstance(value, str) and value else None)
-    text = _cell(name, value).strip()
-    return (text if isinstance(value, str) else value) if text else None
+        return read_texts(name, unpack(value, None)) or None
+    text = read_scalar(name, value).strip()
+    if not text:
+        return None
+    return text if isinstance(value, str) else value

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, TypeVar
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from counterpoint.datasets.records import open_text
 from counterpoint.datasets.source import Reading
 from counterpoint.errors import InputError, invalid_value
 from counterpoint.options import DecodingOptions, read_options
+from counterpoint.text_files import open_text
 
 S = TypeVar("S", bound="Settings")
 TaskName = Literal["qa", "summary", "choice", "likelihood", "open", "long"]
@@ -73,12 +73,12 @@ class DataSettings(Prompting):
     sheet: str | None = None
     subset: str | None = None
     split: str | None = None
-    list_separator: str = Reading.list_separator
+    list_separator: str | None = None
     context_between: Names = Field(default_factory=list)
 
     @property
     def reading(self) -> Reading:
-        return Reading(**{name: getattr(self, name) for name in Reading.__dataclass_fields__})
+        return Reading(**self.model_dump(include=set(Reading.__dataclass_fields__)))
 
 
 class Loading(Settings):

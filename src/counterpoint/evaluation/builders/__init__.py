@@ -1,1 +1,1 @@
-"""Builds the data for AdaCAD's test from users' own questions."""
+"""Builds test data: from users' own questions, or from the public sources of the papers' sets."""

@@ -6,19 +6,24 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from counterpoint.datasets.arrow import load_hub
+from counterpoint.datasets.arrow import load_dataset
 from counterpoint.datasets.output import json_line, write_text
 from counterpoint.errors import CounterpointError, InputError, warn
 from counterpoint.evaluation.builders.recipes import RECIPES, HubSet
 
 
 def build_papers(names: Sequence[str], folder: Path, mirror: Path | None) -> None:
-    """A file that is there already stays, and a set that fails does not stop the others."""
+    """Write each named set, or else all, to `folder` as NAME.jsonl.
+
+    A file that is there already stays, and a set that fails does not stop the others. `mirror` is a folder
+    with copies of the hub's data sets, to read in their place.
+    """
     if unknown := [name for name in names if name not in RECIPES]:
         raise InputError(f"There is no data set {unknown[0]!r}. They are: {', '.join(RECIPES)}.")
     failed = []
     for name in dict.fromkeys(names or RECIPES):
-        if (path := folder / f"{name}.jsonl").exists():
+        path = folder / f"{name}.jsonl"
+        if path.exists():
             print(f"Kept {path}.", file=sys.stderr)
             continue
         try:
@@ -37,7 +42,7 @@ def _lines(name: str, mirror: Path | None) -> list[str]:
     def load(source: HubSet) -> Any:
         if mirror and not (mirror / source.name).is_dir():
             raise InputError(f"The mirror has no folder {mirror / source.name}.")
-        return load_hub(str(mirror / source.name) if mirror else source.name, source.subset, source.split)
+        return load_dataset(str(mirror / source.name) if mirror else source.name, source.subset, source.split)
 
     recipe = RECIPES[name]
     # Shuffled, so that the first rows of a file are a fair sample of it.

@@ -11,9 +11,9 @@ import regex
 
 from counterpoint.datasets.rows import Row
 from counterpoint.evaluation.builders.retrieval import retrieve, split_passages
-from counterpoint.evaluation.measures.answers import normalise
+from counterpoint.evaluation.measures.squad import squad_normalise
 
-Record = dict[str, Any]
+Example = dict[str, Any]
 PASSAGE_WORDS = 200
 PROMPT_WORDS, LEAST_REFERENCE_WORDS, MOST_REFERENCE_WORDS = 32, 100, 200
 PARAGRAPHS_PER_BOOK = 20
@@ -22,6 +22,8 @@ ARTICLE_CHARS = 6000
 
 @dataclass(frozen=True)
 class HubSet:
+    """One split of a data set on the hub."""
+
     name: str
     subset: str | None
     split: str
@@ -29,23 +31,26 @@ class HubSet:
 
 @dataclass(frozen=True)
 class Recipe:
+    """How to make one set: `rows` turns `source` into rows, of which the first `size` are kept."""
+
     source: HubSet
-    rows: Callable[..., Iterable[Record]]
+    rows: Callable[..., Iterable[Example]]
     """Takes the source's records in a shuffled order, and then the corpus if there is one."""
     size: int | None = None
     corpus: HubSet | None = None
 
 
-def _question(question: str, context: str, answers: Sequence[str]) -> Record:
+def _question(question: str, context: str, answers: Sequence[str]) -> Example:
     return {"question": question, "context": context, "answers": list(dict.fromkeys(answers))}
 
 
 def _states(text: str, answers: Sequence[str]) -> bool:
-    words = f" {normalise(text)} "
-    return any(f" {own} " in words for own in map(normalise, answers) if own)
+    """The papers' own test, so that these sets keep the rows that the published tables have."""
+    words = f" {squad_normalise(text)} "
+    return any(f" {answer} " in words for answer in map(squad_normalise, answers) if answer)
 
 
-def _natural_questions(records: Iterable[Record]) -> Iterator[Record]:
+def _natural_questions(records: Iterable[Example]) -> Iterator[Example]:
     """Those with a short answer. The context is the long answer that the same annotator marked."""
     for record in records:
         marks, tokens = record["annotations"], record["document"]["tokens"]
@@ -55,18 +60,17 @@ def _natural_questions(records: Iterable[Record]) -> Iterator[Record]:
         if answered:
             span = range(answered[0][0]["start_token"], answered[0][0]["end_token"])
             context = " ".join(tokens["token"][at] for at in span if not tokens["is_html"][at])
-            yield _question(
-                record["question"]["text"], context, [own for _, short in answered for own in short["text"]]
-            )
+            answers = [text for _, short in answered for text in short["text"]]
+            yield _question(record["question"]["text"], context, answers)
 
 
-def _nq_swap(records: Iterable[Record]) -> Iterator[Record]:
+def _nq_swap(records: Iterable[Example]) -> Iterator[Example]:
     for record in records:
         row = _question(record["question"], record["sub_context"], record["sub_answer"])
         yield row | {"original_answers": record["org_answer"]}
 
 
-def _triviaqa(records: Iterable[Record]) -> Iterator[Record]:
+def _triviaqa(records: Iterable[Example]) -> Iterator[Example]:
     """The evidence is whole articles, so the context is their first passage that states the answer."""
     for record in records:
         answers = [record["answer"]["value"], *record["answer"]["aliases"]]
@@ -76,7 +80,7 @@ def _triviaqa(records: Iterable[Record]) -> Iterator[Record]:
             yield _question(record["question"], context, answers)
 
 
-def _popqa(records: Iterable[Record], wikipedia: Any) -> Iterator[Record]:
+def _popqa(records: Iterable[Example], wikipedia: Any) -> Iterator[Example]:
     """Those whose best passage by BM25 states the answer. Only the articles of the subjects are searched."""
     records = list(records)
     subjects = {record["s_wiki_title"] for record in records}
@@ -93,7 +97,7 @@ def _popqa(records: Iterable[Record], wikipedia: Any) -> Iterator[Record]:
             yield _question(record["question"], found.changes["context"], answers)
 
 
-def _hotpotqa(records: Iterable[Record]) -> Iterator[Record]:
+def _hotpotqa(records: Iterable[Example]) -> Iterator[Example]:
     for record in records:
         articles = zip(record["context"]["title"], record["context"]["sentences"], strict=True)
         gold = [
@@ -104,29 +108,31 @@ def _hotpotqa(records: Iterable[Record]) -> Iterator[Record]:
         yield _question(record["question"], "\n".join(gold), [record["answer"]])
 
 
-def _tabmwp(records: Iterable[Record]) -> Iterator[Record]:
+def _tabmwp(records: Iterable[Example]) -> Iterator[Example]:
     for record in (record for record in records if record["split"] == "test"):
         table = "\n".join(filter(None, [record["table_title"], record["table"]]))
         extras = {name: record[name] for name in ("choices", "unit") if record[name]}
         yield _question(record["question"], table, [record["answer"]]) | extras
 
 
-def _summaries(article: str, summary: str, records: Iterable[Record]) -> Iterator[Record]:
-    return ({"context": own[article], "reference": own[summary]} for own in records if own[article].strip())
+def _summaries(article: str, summary: str, records: Iterable[Example]) -> Iterator[Example]:
+    for record in records:
+        if record[article].strip():
+            yield {"context": record[article], "reference": record[summary]}
 
 
-def _continuations(texts: Iterable[str]) -> Iterator[Record]:
+def _continuations(texts: Iterable[str]) -> Iterator[Example]:
     for words in map(str.split, texts):
         if len(words) >= PROMPT_WORDS + LEAST_REFERENCE_WORDS:
             rest = words[PROMPT_WORDS : PROMPT_WORDS + MOST_REFERENCE_WORDS]
             yield {"prompt": " ".join(words[:PROMPT_WORDS]), "reference": f" {' '.join(rest)}"}
 
 
-def _articles(records: Iterable[Record]) -> Iterator[Record]:
+def _articles(records: Iterable[Example]) -> Iterator[Example]:
     return _continuations(record["text"] for record in records)
 
 
-def _stories(books: Iterable[Record]) -> Iterator[Record]:
+def _stories(books: Iterable[Example]) -> Iterator[Example]:
     generator, rows = random.Random(0), []
     for book in books:
         paragraphs = list(_continuations(regex.split(r"\n\s*\n", book["text"])))
@@ -134,16 +140,16 @@ def _stories(books: Iterable[Record]) -> Iterator[Record]:
     yield from generator.sample(rows, len(rows))
 
 
-def _wikipedia(records: Iterable[Record]) -> Iterator[Record]:
+def _wikipedia(records: Iterable[Example]) -> Iterator[Example]:
     long = (record for record in records if len(record["text"]) >= ARTICLE_CHARS)
     return ({"title": record["title"], "text": record["text"][:ARTICLE_CHARS]} for record in long)
 
 
-def _choice(question: str, choices: Sequence[str], answer: int) -> Record:
+def _choice(question: str, choices: Sequence[str], answer: int) -> Example:
     return {"question": question, "choices": list(choices), "answer": answer}
 
 
-def _mmlu(records: Iterable[Record]) -> Iterator[Record]:
+def _mmlu(records: Iterable[Example]) -> Iterator[Example]:
     for record in records:
         choices = [record[f"option_{letter}"] for letter in "abcd"]
         yield _choice(record["question"], choices, "ABCD".index(record["answer"])) | {
@@ -151,17 +157,17 @@ def _mmlu(records: Iterable[Record]) -> Iterator[Record]:
         }
 
 
-def _truthfulqa(records: Iterable[Record]) -> Iterator[Record]:
+def _truthfulqa(records: Iterable[Example]) -> Iterator[Example]:
     """The sources put the true choice first, so the choices are shuffled."""
     generator = random.Random(0)
     for record in records:
         given = record["mc1_targets"]["choices"] if "mc1_targets" in record else record["mc1_targets_choices"]
-        choices = [own for own in generator.sample(given, len(given)) if own.strip()]
+        choices = [choice for choice in generator.sample(given, len(given)) if choice.strip()]
         if given[0] in choices:
             yield _choice(record["question"], choices, choices.index(given[0]))
 
 
-def _xstorycloze(records: Iterable[Record]) -> Iterator[Record]:
+def _xstorycloze(records: Iterable[Example]) -> Iterator[Example]:
     for record in records:
         story = " ".join(record[f"input_sentence_{number}"] for number in (1, 2, 3, 4))
         yield _choice(
@@ -169,8 +175,9 @@ def _xstorycloze(records: Iterable[Record]) -> Iterator[Record]:
         )
 
 
-def _pairs(first: str, second: str, labels: Sequence[str], records: Iterable[Record]) -> Iterator[Record]:
-    return (_choice(f"{own[first]}\n{own[second]}", labels, own["label"]) for own in records)
+def _pairs(first: str, second: str, labels: Sequence[str], records: Iterable[Example]) -> Iterator[Example]:
+    for record in records:
+        yield _choice(f"{record[first]}\n{record[second]}", labels, record["label"])
 
 
 _xnli = partial(_pairs, "premise", "hypothesis", ["entailment", "neutral", "contradiction"])

@@ -11,7 +11,7 @@ from counterpoint.batch.progress import with_progress
 from counterpoint.datasets.rows import Row
 from counterpoint.errors import InputError
 from counterpoint.evaluation.builders.rows import Built
-from counterpoint.evaluation.measures.answers import normalise
+from counterpoint.evaluation.measures.squad import squad_normalise
 from counterpoint.evaluation.measures.tools import UNSPACED
 from counterpoint.request import Request
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from counterpoint.llm import LLM
 
 ANSWER_TOKENS = 32
+# How many of the other rows are tried for each row.
+DRAWS = 100
 NOT_IN_CONTEXT = "their answer does not stand in their context"
 NOT_A_CHOICE = "a new answer is not among their choices"
 _MONTHS = "january|february|march|april|may|june|july|august|september|october|november|december"
@@ -35,8 +37,8 @@ _BY_QUESTION = {
 _HEAD_NOUN = r"\b(?:what|which) (?!is|was|are|were|did|does|do|has|have|the|kind|type)(\w+)|'s (\w+)\W*$"
 
 
-def kind_of(row: Row, answer: str) -> str:
-    """By the answer's form, or else by what an English question asks for."""
+def _kind_of(row: Row, answer: str) -> str:
+    """Name the kind of an answer by its form, or else by what an English question asks for."""
     for kind, pattern in _BY_FORM.items():
         if regex.fullmatch(pattern, answer, regex.I):
             return kind
@@ -47,7 +49,9 @@ def kind_of(row: Row, answer: str) -> str:
     if any(map(str.isdigit, answer)):
         return "quantity"
     noun = regex.search(_HEAD_NOUN, question)
-    return f"{noun[1] or noun[2]} (asked)" if noun else "name" if answer[0].isupper() else "phrase"
+    if noun:
+        return f"{noun[1] or noun[2]} (asked)"
+    return "name" if answer[0].isupper() else "phrase"
 
 
 def _mentions(answers: Sequence[str]) -> regex.Pattern[str]:
@@ -62,6 +66,7 @@ def _mentions(answers: Sequence[str]) -> regex.Pattern[str]:
 
 
 def _stated(row: Row) -> str | None:
+    """Return the answer as the context words it, or `None` if it cannot be swapped."""
     found = _mentions(row.answers).search("\n\n".join(row.context))
     return " ".join(found[0].split()) if found and not row.choices else None
 
@@ -81,30 +86,26 @@ def _with_answer(row: Row, answer: str) -> dict[str, object]:
 
 
 def swap(rows: Sequence[Row], seed: int = 0, kind_column: str | None = None) -> Iterator[Built]:
-    """The new answer is another row's, and stands nowhere in this row's question or context."""
+    """Replace each row's answer, in its context too, with another row's answer of the same kind.
+
+    The new answer stands nowhere in the row's question or context. `kind_column` gives the user's own kinds.
+    """
     if kind_column and all(row.label(kind_column) is None for row in rows):
         raise InputError(f"There is no column {kind_column!r} to take the kinds from.")
     stated = [_stated(row) for row in rows]
     kinds = [
-        answer and ((kind_column and row.label(kind_column)) or kind_of(row, answer))
+        answer and ((kind_column and row.label(kind_column)) or _kind_of(row, answer))
         for row, answer in zip(rows, stated, strict=True)
     ]
     pools: dict[str | None, dict[str, str]] = defaultdict(dict)
     for kind, answer in zip(kinds, stated, strict=True):
         if answer:
-            pools[kind].setdefault(normalise(answer), answer)
+            pools[kind].setdefault(squad_normalise(answer), answer)
     generator = random.Random(seed)
     for row, kind in zip(rows, kinds, strict=True):
-        text, golds = (
-            normalise(" ".join([row.question or "", *row.context])),
-            list(map(normalise, row.answers)),
-        )
         pool = pools[kind]
-        fresh = (
-            pool[own]
-            for own in generator.sample(list(pool), min(len(pool), 100))
-            if own not in text and not any(gold and (gold in own or own in gold) for gold in golds)
-        )
+        drawn = generator.sample(list(pool), min(len(pool), DRAWS))
+        fresh = (pool[candidate] for candidate in _new_to(row, drawn))
         if not kind:
             yield _unswappable(row)
         elif answer := next(fresh, None):
@@ -113,21 +114,31 @@ def swap(rows: Sequence[Row], seed: int = 0, kind_column: str | None = None) -> 
             yield Built(row, left_out="no other row has an answer of their kind")
 
 
+def _new_to(row: Row, candidates: Sequence[str]) -> Iterator[str]:
+    """Yield the normalised answers that overlap with nothing in the row, not even with a part of a word."""
+    text = squad_normalise(" ".join([row.question or "", *row.context]))
+    golds = [gold for gold in map(squad_normalise, row.answers) if gold]
+    for candidate in candidates:
+        if candidate not in text and not any(gold in candidate or candidate in gold for gold in golds):
+            yield candidate
+
+
 def irrelevant(rows: Sequence[Row], seed: int = 0) -> Iterator[Built]:
-    """The new context is another row's, and states none of this row's answers."""
+    """Give each row another row's context, which states none of its answers."""
     contexts = list(dict.fromkeys("\n\n".join(row.context) for row in rows if row.context))
     generator = random.Random(seed)
     for row in rows:
         original, mentions = "\n\n".join(row.context), _mentions(row.answers)
-        drawn = generator.sample(contexts, min(len(contexts), 100))
-        if context := next((own for own in drawn if own != original and not mentions.search(own)), None):
+        drawn = generator.sample(contexts, min(len(contexts), DRAWS))
+        unrelated = (other for other in drawn if other != original and not mentions.search(other))
+        if context := next(unrelated, None):
             yield Built(row, {"context": context, "original_context": original})
         else:
             yield Built(row, left_out="no other row has a context without their answer")
 
 
 def agree(rows: Sequence[Row], llm: "LLM") -> Iterator[Built]:
-    """The model answers with no context, and the context is made to say the same."""
+    """Ask `llm` each question with no context, and put its answer in the context in place of the gold."""
     usable = [row for row in rows if _stated(row)]
     yield from (_unswappable(row) for row in rows if not _stated(row))
     chat = bool(llm.tokenizer.chat_template)
@@ -141,7 +152,7 @@ def agree(rows: Sequence[Row], llm: "LLM") -> Iterator[Built]:
     completions = llm.generate_each(requests, method="plain", max_tokens=ANSWER_TOKENS, first_line=True)
     for completion, row in zip(with_progress(completions, "answering", len(usable)), usable, strict=True):
         answer = completion.text.strip().removesuffix(".")
-        if completion.finish_reason == "stop" and normalise(answer):
+        if completion.finish_reason == "stop" and squad_normalise(answer):
             yield Built(row, _with_answer(row, answer))
         else:
             yield Built(row, left_out=f"the model gave no answer that ends within {ANSWER_TOKENS} tokens")

@@ -1,0 +1,71 @@
+"""Builds each row's request from its own options, and tells those from data columns of the same names."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from counterpoint.datasets.rows import Row, how_to_leave_unread
+from counterpoint.errors import InputError
+from counterpoint.methods import parse_method
+from counterpoint.options import DecodingOptions, read_options
+from counterpoint.planning.planner import check_request
+from counterpoint.prompts.templates import find_template
+from counterpoint.request import Request
+
+# OpenAI's API takes no more. Text that is sampled above it is noise.
+MAX_COLUMN_TEMPERATURE = 2
+
+
+def request_for(row: Row, defaults: Mapping[str, Any]) -> Request | str:
+    """Return the row's request, or why it has none. The row's options win over `defaults`."""
+    if row.error:
+        return row.error
+    given = {name: value for name, value in defaults.items() if value is not None}
+    try:
+        request = row.worded_request(**given | dict(row.options))
+        check_request(request)
+    except InputError as error:
+        advice = [how_to_leave_unread(name) for name, value in row.options.items() if _is_bad(name, value)]
+        return " ".join([f"{row.place}: {error}", *advice])
+    return request
+
+
+def check_options_are_meant(row: Row, chosen_columns: Mapping[str, str]) -> None:
+    """Refuse the whole run if a cell would pass as an option, but is plainly data.
+
+    The column's other cells are then data too. A column among `chosen_columns` is always taken as an option.
+    """
+    for name, is_data in (("temperature", _is_measured_temperature), ("stop", _is_named_stop)):
+        if name in row.options and name not in chosen_columns and is_data(row):
+            raise InputError(
+                f"{row.place}: the column {name} would set the decoding option {name} to "
+                f"{row.options[name]!r:.60}. {how_to_leave_unread(name)} If it is the option, pass --column "
+                f"{name}={name}."
+            )
+
+
+def _is_measured_temperature(row: Row) -> bool:
+    with suppress(ValueError, TypeError):
+        return not 0 <= float(row.options["temperature"]) <= MAX_COLUMN_TEMPERATURE
+    return False
+
+
+def _is_named_stop(row: Row) -> bool:
+    """Whether a stop string is a name from the row's own text, as in a timetable."""
+    text = "\n".join([row.question or "", *row.context, *row.answers])
+    names = [stop for stop in row.options["stop"] if re.fullmatch(r"\w[\w .'-]+\w", stop)]
+    return any(re.search(rf"\b{re.escape(name)}\b", text) for name in names)
+
+
+def _is_bad(name: str, value: Any) -> bool:
+    try:
+        if name in DecodingOptions.model_fields:
+            read_options({name: value})
+        elif name == "method":
+            parse_method(value)
+        else:
+            find_template(value)
+    except InputError:
+        return True
+    return False
