@@ -13,7 +13,10 @@ def data(tmp_path):
 
 
 @pytest.fixture
-def evaluate(cli, kit, data, out):
+def evaluate(cli, kit, data, out, monkeypatch):
+    """Runs `eval` on `data` into `out`. It draws no plots, which take most of a small run's time."""
+    monkeypatch.setattr("counterpoint.evaluation.report.draw_all", lambda runs, results: [])
+
     def run(*flags, methods=("plain", "cad"), status=0):
         named = [part for method in methods for part in ("--method", method)]
         result = cli("eval", data, "--model", kit.folder, "--output", out, *named, *flags)

@@ -4,7 +4,7 @@ from files import read_lines, write_lines
 from counterpoint import LLM, Completion, Usage
 from counterpoint.datasets.source import Reading, Source
 from counterpoint.evaluation.config import DataSettings
-from counterpoint.evaluation.tasks import load_task
+from counterpoint.evaluation.loading import load_task
 
 ROWS = [
     {

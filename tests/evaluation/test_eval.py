@@ -8,12 +8,13 @@ import yaml
 from evaluating import by_system, saved_predictions, script_answers
 from filelock import FileLock
 from files import questions, read_lines, write_lines
+from internals import module_of
 
-from counterpoint import LLM, Request
-from counterpoint.evaluation import systems
+from counterpoint import LLM, InputError, Request
+from counterpoint.evaluation import plots, report, systems
 from counterpoint.evaluation.config import DataSettings, read_evaluation
+from counterpoint.evaluation.loading import load_task
 from counterpoint.evaluation.measures.scorer_models import other_languages
-from counterpoint.evaluation.tasks import load_task
 
 OWN_METHODS = """
 from counterpoint.methods import ContextContrast, Ruling
@@ -90,11 +91,150 @@ def test_figures_differences_groups_and_averages(evaluate, data, out, tmp_path, 
     assert by_system(out)["plain"]["differences"]["match"]["verdict"] == "worse"
 
 
-def test_failed_rows_are_counted_and_left_out_of_pairs(evaluate, data, out):
-    write_lines(data, [*questions(3), {"id": "bare", "question": "Why?", "answers": ["x"]}, "{"])
-    assert "2 rows of cad on data failed" in evaluate(status=1).err
+def test_every_system_is_scored_on_the_same_rows(evaluate, data, out, monkeypatch):
+    write_lines(data, [*({"question": f"{n}?", "context": "c", "answers": ["x"]} for n in range(6)), "{"])
+    failure = {"error": "too long"}
+    answers = {"plain": ["x"] + ["y"] * 5, "cad": ["x", "y"] + [failure] * 4, "arr": [failure] * 6}
+    script_answers(monkeypatch, answers)
+    result = evaluate(methods=answers, status=1)
+    plain, cad, arr = by_system(out).values()
+    assert (plain["metrics"]["match"], cad["metrics"]["match"], arr["metrics"]) == (0.5, 0.5, {})
+    assert (plain["rows"], plain["failed"], cad["failed"], cad["differences"]["f1"]["rows"]) == (7, 1, 5, 2)
+    assert "5 rows of cad on data failed" in result.err
+    assert "data (qa, 2 of 7 rows)" in result.out
+
+
+def test_a_row_that_a_metric_leaves_out_for_one_system_is_left_out_for_all(
+    evaluate, out, tmp_path, monkeypatch
+):
+    script_answers(monkeypatch, {"plain": ["aa", "aa", "aaaaaa", "aaaaaa"], "cad": ["aaa", "aaa", "", ""]})
+    (code := tmp_path / "m.py").write_text("def size(example):\n    return len(example.text) or None\n")
+    evaluate("--metric", f"{code}:size")
+    assert [entry["metrics"]["size"] for entry in by_system(out).values()] == [2, 3]
+
+
+@pytest.mark.parametrize("fields", [{"answers": ["x"]}, {"choices": ["x", "y"], "answer": 0}])
+def test_a_blank_context_runs_without_the_context_method(evaluate, kit, data, out, fields):
+    write_lines(data, [{"question": "Why?", "context": context, **fields} for context in ("Because.", " ")])
+    recall = kit.spec("lgcd:adapter={adapter}")
+    result = evaluate("--max-tokens", 4, methods=["plain", "cad", recall, f"cad + {recall}"])
+    assert "1 of 2 rows have no context" in result.out
+
+    def second_answer(system):
+        prediction = saved_predictions(out, system)[1]
+        return prediction.get("token_ids") or prediction["scores"]
+
+    assert second_answer("cad") == pytest.approx(second_answer("plain"), abs=1e-4)
+    assert second_answer(f"cad + {recall}") == pytest.approx(second_answer(recall), abs=1e-4)
+    assert second_answer(recall) != second_answer("plain")
+
+
+def test_a_row_with_no_answer_is_scored_on_declining(evaluate, data, out, monkeypatch):
+    golds = [["Ann"], ["Bob"], [], []]
+    write_lines(data, [{"question": "Who?", "context": "C", "answers": gold} for gold in golds])
+    unsure = "The text does not say."
+    script_answers(
+        monkeypatch, {"plain": ["Ann", "Bob", "Cyd", "Dan"], "cad": ["Ann", unsure, unsure, unsure]}
+    )
+    evaluate()
     plain, cad = by_system(out).values()
-    assert (plain["rows"], plain["failed"], cad["failed"], cad["differences"]["f1"]["rows"]) == (5, 1, 2, 3)
+    assert plain["metrics"] == {"match": 0.5, "exact": 0.5, "f1": 0.5, "declined": 0}
+    assert cad["metrics"] == {"match": 0.75, "exact": 0.75, "f1": 0.75, "declined": 1}
+    assert (plain["diagnostics"]["declined_wrongly"], cad["diagnostics"]["declined_wrongly"]) == (0, 0.5)
+
+
+def test_the_papers_measures_have_names_of_their_own(evaluate, data, out, monkeypatch):
+    write_lines(data, [{"question": "Dose?", "answers": ["2.5 mg"]}])
+    script_answers(monkeypatch, {"plain": ["25 mg"]})
+    evaluate("--measure", "match,substring", methods=["plain"])
+    assert by_system(out)["plain"]["metrics"] == {
+        "match": 0, "exact": 0, "f1": 0.5, "substring": 1, "squad_exact": 1, "squad_f1": 1,
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("gold", ["reference", "ground_truth", "expected_output"])
+def test_another_tools_file_is_graded_against_its_gold(evaluate, data, out, monkeypatch, gold):
+    write_lines(data, [{"question": "Who?", "contexts": ["C"], "answer": "Bob", gold: "Ann"}])
+    script_answers(monkeypatch, {"plain": ["Bob"], "cad": ["Ann"]})
+    evaluate()
+    assert [entry["metrics"]["exact"] for entry in by_system(out).values()] == [0, 1]
+
+
+@pytest.mark.parametrize("measure", ["match", "substring", "rouge", "language"])
+def test_a_named_measure_that_scores_no_row_is_an_error(evaluate, data, monkeypatch, measure):
+    write_lines(data, [{"question": "Who?", "context": "C"}])
+    script_answers(monkeypatch, {"plain": ["Bob"], "cad": ["Ann"]})
+    assert f"The measure {measure} scores no row" in evaluate("--measure", measure, status=2).err
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"question": "Why?", "context": "C", "reference": "Because of many things, told at length."},
+        {"question": "Which?", "context": "C", "choices": ["x", "y"], "answer": "B"},
+        {"context": "C", "summary": "In short."},
+    ],
+)
+@pytest.mark.parametrize("short_answers", [1, 3])
+def test_a_file_of_two_tasks_is_refused(evaluate, data, odd, short_answers):
+    write_lines(data, [*questions(short_answers), odd])
+    assert f"line {short_answers + 1} is" in evaluate(status=2).err
+
+
+def test_answers_that_may_be_a_list_are_refused(tmp_path):
+    def answers(cell, column="answers", **settings):
+        (path := tmp_path / "a.csv").write_text(f"question,{column}\nWho?,{cell}\n")
+        return load_task(DataSettings(path=str(path), **settings)).dataset.rows[0].answers
+
+    with pytest.raises(InputError, match="one answer or several"):
+        answers("Ann; Annie")
+    assert answers("Ann; Annie", list_separator=";") == ("Ann", "Annie")
+    assert answers("Ann; Annie", list_separator="|") == answers("Ann; Annie", "answer") == ("Ann; Annie",)
+    assert answers("['Ann; Annie']") == ("Ann; Annie",)
+
+
+def test_a_chat_answer_gets_room_to_finish(evaluate, chat_folder, out):
+    def length(*flags):
+        result = evaluate("--limit", 1, "--ignore-eos", *flags, methods=["plain"])
+        assert result.out.startswith("data: 1 of 1 answers of plain")
+        assert "were cut off" in result.out.splitlines()[0]
+        return by_system(out)["plain"]["diagnostics"]["answer_tokens"]
+
+    chat = "--model", chat_folder, "--max-model-len", 256
+    assert length(*chat) > 100
+    assert length(*chat, "--truncate") == 64
+    assert length(*chat, "--max-tokens", 5) == 5
+    assert length(*chat, "--no-chat", "--task", "summary", "--measure", "match") == 100
+    page = (out / "report.html").read_text()
+    assert page.index("were cut off") < page.index("Each difference")
+
+
+def test_the_report_shows_the_whole_conversation(evaluate, chat_folder, data, out, monkeypatch):
+    turns = [("user", "Call me Mira."), ("assistant", "Gladly."), ("user", "Who am I?")]
+    messages = [{"role": role, "content": text} for role, text in turns]
+    write_lines(data, [{"messages": messages, "context": "C", "answers": ["Mira"]}])
+    script_answers(monkeypatch, {"plain": ["Bob"], "cad": ["Mira"]})
+    evaluate("--model", chat_folder)
+    for shown in (read_lines(out / "rows.jsonl")[0]["question"], (out / "report.html").read_text()):
+        assert all(text in shown for _, text in turns)
+
+
+def test_no_secret_is_stored(evaluate, out, monkeypatch):
+    script_answers(monkeypatch, {"plain": ["a"] * 4})
+    monkeypatch.setattr(systems, "loading_for", lambda methods, loading: {})
+    flags = "--judge-url", "http://name:hunter2@127.0.0.1:1/v1", "--engine-arg", "hf_token=hunter2"
+    result = evaluate(*flags, "--measure", "match", methods=["plain"])
+    written = "".join(path.read_text() for path in out.rglob("*") if path.is_file())
+    assert "hf_token" in written
+    assert "hunter2" not in written + result.out + result.err
+
+
+def test_limit_all_lifts_every_limit_of_a_yaml_file(tmp_path):
+    (path := tmp_path / "a.yaml").write_text(
+        "model: m\nlimit: 5\ndata: [a, {path: b, limit: 2}]\nsystems: [cad]"
+    )
+    limits = [[data.limit for data in read_evaluation({"limit": n}, path).data] for n in (None, "3", "all")]
+    assert limits == [[5, 2], [3, 2], [None, None]]
 
 
 def test_no_context_asks_the_bare_question(evaluate, out, llm):
@@ -147,7 +287,7 @@ def test_yaml_systems_hold_one_model_at_a_time(cli, kit, data, out, tmp_path, mo
     def load(*arguments, **more):
         assert not any(model() for model in loaded)
         llm = LLM(*arguments, **more)
-        loaded.append(weakref.ref(llm._library.main.module))
+        loaded.append(weakref.ref(module_of(llm)))
         return llm
 
     monkeypatch.setattr(systems, "LLM", load)
@@ -199,6 +339,12 @@ def test_a_metric_of_ones_own(evaluate, out, tmp_path, monkeypatch):
         by_system(out)["cad"]["metrics"]["size"],
         by_system(out)["cad"]["differences"]["size"]["value"],
     ) == (5, 2)
+    code.write_text("def size(example):\n    return len(example.text) > 1\n")
+    evaluate("--metric", f"{code}:size", "--limit", 2)
+    change = by_system(out)["cad"]["differences"]["size"]
+    assert (change["value"], change["high"], change["verdict"]) == (1, 1, "no clear difference")
+    code.write_text("def size(example):\n    pass\n")
+    assert "size scored no row" in evaluate("--metric", f"{code}:size", status=2).err
     code.write_text("def size(example):\n    return 1 / 0\n")
     assert (
         "size failed on data.jsonl, line 1: ZeroDivisionError"
@@ -282,20 +428,32 @@ def test_columns_of_options_are_ignored(evaluate, data, out):
 def test_a_malformed_conversation_fails_alone(evaluate, chat_folder, data, out):
     good = {"messages": [{"role": "user", "content": "Hi"}]}
     write_lines(data, [good, {"messages": [{"from": "human", "value": "Hi"}]}])
-    evaluate("--model", chat_folder, "--max-tokens", 2, "--measure", "language", methods=["plain"], status=1)
+    evaluate("--model", chat_folder, "--max-tokens", 2, "--measure", "diversity", methods=["plain"], status=1)
     assert by_system(out)["plain"]["failed"] == 1
     assert other_languages(load_task(DataSettings(path=str(data))).dataset) == []
 
 
-@pytest.mark.parametrize("flags", [(), ("--beams", 2)])
-def test_every_kind_of_method_can_be_reported(evaluate, kit, flags):
-    methods = ["coiecd", "dola", "cd:amateur={amateur}", "lgcd:adapter={adapter},threshold=0.02"]
-    evaluate(
-        "--max-tokens",
-        3,
-        *flags,
-        methods=[*map(kit.spec, methods), *([] if flags else ["contrastive-search"])],
-    )
+@pytest.mark.parametrize("beams", [1, 2])
+def test_every_kind_of_method_is_reported_with_its_own_answers(evaluate, kit, llm, out, beams, monkeypatch):
+    monkeypatch.setattr(report, "draw_all", plots.draw_all)
+    lgcd = kit.spec("lgcd:adapter={adapter},threshold=0.02")
+    methods = ["coiecd", "dola", kit.spec("cd:amateur={amateur}"), lgcd]
+    methods += ["contrastive-search"] if beams == 1 else []
+    evaluate("--max-tokens", 3, "--beams", beams, methods=methods)
+
+    found, rows = by_system(out), read_lines(out / "rows.jsonl")
+    assert list(found) == [*methods, "lgcd:base=self,threshold=0.02"]
+    assert "How often the gate would open" in (out / "report.html").read_text()
+    requests = [Request(row["question"], context=row["context"]) for row in questions(4)]
+    for method, entry in found.items():
+        expected = llm.generate(requests, method=method, max_tokens=3, beams=beams, first_line=True)
+        assert [row["systems"][method]["answer"] for row in rows] == [answer.text for answer in expected]
+        assert entry["diagnostics"]["answer_tokens"] == sum(len(answer.token_ids) for answer in expected) / 4
+        assert ("f1" in entry["differences"]) == (method != "coiecd")
+        assert method in (out / "report.html").read_text()
+        if method == lgcd:
+            gate_rate = sum(answer.gate_rate for answer in expected) / 4
+            assert entry["diagnostics"]["gate_rate"] == pytest.approx(gate_rate)
 
 
 def test_a_template_is_refused_for_verbatim_prompts(cli, kit, tmp_path):

@@ -8,7 +8,7 @@ from files import questions, write_lines
 
 from counterpoint.evaluation import systems
 from counterpoint.evaluation.config import DataSettings
-from counterpoint.evaluation.tasks import load_task
+from counterpoint.evaluation.loading import load_task
 
 
 @pytest.mark.parametrize("task", ["qa", "choice", "likelihood"])

@@ -1,11 +1,16 @@
 """The tasks of `eval` that score given text."""
 
+import json
 import math
 
 import pytest
 import torch
 from evaluating import by_system, saved_predictions
 from files import read_lines, write_lines
+
+from counterpoint import InputError
+from counterpoint.evaluation.config import DataSettings
+from counterpoint.evaluation.loading import load_task
 
 CHOICES = [
     {
@@ -104,6 +109,52 @@ def test_choices_that_differ_only_in_case(evaluate, data, out):
     assert read_lines(out / "rows.jsonl")[0]["gold"] == ["polish"]
 
 
-def test_letters_under_answers_get_a_warning(evaluate, data):
+def test_letters_under_answers_are_multiple_choice(evaluate, data, out):
     write_lines(data, [{"question": "Q", "choices": ["red", "blue"], "answers": "B"}])
-    assert "--task choice" in evaluate("--max-tokens", 1, methods=["plain"]).err
+    evaluate(methods=["plain"])
+    assert [(row["task"], row["gold"]) for row in read_lines(out / "rows.jsonl")] == [("choice", ["blue"])]
+
+
+def right_choice(tmp_path, table):
+    (path := tmp_path / "a.csv").write_text(table)
+    row = load_task(DataSettings(path=str(path))).dataset.rows[0]
+    return row.choices[row.answer]
+
+
+@pytest.mark.parametrize(
+    ("columns", "answer", "gold"),
+    [
+        ("option_1,option_2,option_3", "1", "x"),
+        ("Choice 1,Choice 2,Choice 3", "2", "y"),
+        ("option_0,option_1,option_2", "1", "y"),
+        ("option_1,option_2,option_3", "option_2", "y"),
+        ("option_1,option_2,option_3", "C", "z"),
+        ("option_a,option_b,option_c", "b", "y"),
+    ],
+)
+def test_numbered_columns_say_how_the_answers_count(tmp_path, columns, answer, gold):
+    assert right_choice(tmp_path, f"question,{columns},answer\nQ,x,y,z,{answer}\n") == gold
+
+
+@pytest.mark.parametrize("table", ["choices,answer\nQ,x|y|z,1", "A,B,C,answer\nQ,x,y,z,2"])
+def test_an_answer_that_could_count_from_0_or_from_1_is_refused(tmp_path, table):
+    with pytest.raises(InputError, match="index or its number"):
+        right_choice(tmp_path, f"question,{table}\n")
+
+
+def test_scores_that_are_no_likelihood_get_no_verdict(evaluate, kit, data, out, tmp_path):
+    texts = [{"text": f"Some text, number {number}."} for number in range(8)]
+    other = write_lines(tmp_path / "other.jsonl", texts)
+    write_lines(data, texts)
+    methods = ["plain", "dola", kit.spec("lgcd:adapter={adapter}"), kit.spec("cd:amateur={amateur}")]
+    result = evaluate(other, "--also-against", "dola", methods=methods)
+    results = json.loads((out / "results.json").read_text())
+    changes = [
+        table["bits_per_byte"]
+        for entry in results["results"] + results["averages"]
+        for table in (entry["differences"], *entry["also_against"].values())
+        if table
+    ]
+    assert {change["verdict"] for change in changes} == {"no verdict"}
+    assert any(change["low"] > 0 for change in changes)
+    assert "worse" not in result.out

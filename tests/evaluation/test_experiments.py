@@ -12,9 +12,9 @@ from hub_stand_ins import WORDS, write_mirror
 from counterpoint.errors import CounterpointWarning
 from counterpoint.evaluation.builders.papers import build_papers
 from counterpoint.evaluation.config import read_evaluation
+from counterpoint.evaluation.loading import load_task
 from counterpoint.evaluation.measures import measures_of
 from counterpoint.evaluation.systems import find_baseline, with_controls
-from counterpoint.evaluation.tasks import load_task
 
 ROOT = Path(__file__).parents[2]
 CONFIGS = sorted((ROOT / "experiments").glob("*.yaml"))

@@ -186,7 +186,7 @@ def test_a_pair_is_one_item_on_whichever_side_it_was_shown(cli, evaluate, out, t
 
 def test_a_sheet_holds_characters_that_xml_cannot(cli, evaluate, out, tmp_path, monkeypatch):
     script_answers(monkeypatch, {"plain": ["a\uffff"] * 5, "cad": ["a\ufffe"] * 5})
-    evaluate("language")
+    evaluate("diversity")
     assert cli("sheet", out, "--output", tmp_path / "a.xlsx").status == 0
     assert load_workbook(tmp_path / "a.xlsx").active["D2"].value == "a\ufffd"
 

@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 from scipy import stats
 
@@ -66,7 +68,7 @@ def test_paired_intervals():
     assert (found.value, found.low, found.high) == pytest.approx((6 / 18, 0.3 - reach, 0.3 + reach))
 
     first, second = np.random.default_rng(0).random((2, 30))
-    found = Mean(dict(enumerate(first))).difference(FRACTION, Mean(dict(enumerate(second[:25]))), range(30))
+    found = Mean(dict(enumerate(first))).difference(FRACTION, Mean(dict(enumerate(second[:25]))), range(25))
     assert (found.low, found.high) == pytest.approx(
         stats.ttest_rel(first[:25], second[:25]).confidence_interval()
     )
@@ -106,7 +108,8 @@ def test_a_corpus_figure_is_resampled_in_pairs():
     )
     alone, change = first.estimate(FRACTION, range(100)), first.difference(FRACTION, second, range(100))
     assert alone.high - alone.value == pytest.approx(1.96 * stats.sem(values), rel=0.25)
-    assert (change.low, change.high) == pytest.approx((0.1, 0.1))
+    # Every pair of resamples differs by the same, which says nothing of the spread.
+    assert (change.value, change.sign) == (pytest.approx(0.1), 0)
 
 
 def test_fleiss_kappa():
@@ -155,3 +158,37 @@ def test_rows_that_happen_to_agree_leave_room_for_doubt():
     found = ours.estimate(FRACTION, range(3))
     assert (found.low, found.high) == pytest.approx((0.75 - 0.75 * unseen, 0.75 + 0.25 * unseen))
     assert ours.difference(FRACTION, theirs, range(3)).sign == 0
+
+
+@pytest.mark.parametrize(
+    ("metric", "least", "most"),
+    [
+        (FRACTION, 0, 1),
+        (Metric("cosine", "", bounds=(-1, 1)), -1, 1),
+        (Metric("percent", "", fraction=False, bounds=(0, 100)), 0, 100),
+        (Metric("count", "", fraction=False), 0, math.inf),
+    ],
+)
+@given(
+    pairs=st.lists(st.tuples(*[st.sampled_from([0, 0.25, 0.9, 1])] * 2), min_size=1, max_size=8),
+    weighted=st.booleans(),
+)
+def test_no_interval_is_of_zero_width_or_impossible(metric, least, most, pairs, weighted):
+    rows = range(len(pairs))
+    weights = {row: 1 + row for row in rows} if weighted else None
+    scaled = least + (min(most, 100) - least) * np.array(pairs)
+    ours, theirs = (Mean(dict(enumerate(values)), weights) for values in scaled.T)
+    alone, change = ours.estimate(metric, rows), ours.difference(metric, theirs, rows)
+    for found, lowest, highest in ((alone, least, most), (change, least - most, most - least)):
+        if found.low is None:
+            assert most == math.inf
+        else:
+            assert lowest <= found.low < found.high <= highest
+            assert found.low - 1e-9 <= found.value <= found.high + 1e-9
+    assert len(pairs) > 3 or change.sign == 0
+
+
+def test_many_rows_that_all_differ_alike_are_a_clear_difference():
+    count = Metric("count", "", fraction=False)
+    found = Mean(dict.fromkeys(range(50), 5)).difference(count, Mean(dict.fromkeys(range(50), 3)), range(50))
+    assert (found.sign, found.low < found.high) == (1, True)

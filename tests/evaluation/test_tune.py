@@ -9,6 +9,7 @@ from files import questions, write_lines
 
 import counterpoint
 from counterpoint import CAD, CounterpointWarning, InputError
+from counterpoint.evaluation.intervals import paired_difference
 from counterpoint.evaluation.tuning import race
 from counterpoint.evaluation.tuning.candidates import candidates
 
@@ -51,7 +52,8 @@ def test_the_luckiest_of_equal_candidates_is_seldom_confirmed():
             own for own in race.search(list(rates), range(64), trial, math.inf) if own.spec != "plain"
         )
         looked_better += best.gain > 0
-        confirmed += race.paired_gain(*race.confirm(best.spec, range(64), trial, math.inf)).sign > 0
+        plain, other = race.confirm(best.spec, range(64), trial, math.inf)
+        confirmed += paired_difference(other, plain, 0, 1).sign > 0
     assert (looked_better > 150, confirmed <= 12) == (True, True)
 
 
@@ -85,7 +87,10 @@ def test_it_prints_the_method_that_wrote_the_answers(cli, kit, labelled, tmp_pat
     file = write_lines(tmp_path / "rows.jsonl", labelled("cad:alpha=0.5"))
     flags = ["--max-tokens", 4, "--template", QUICK["template"], "--metric", "exact"]
     result = cli("tune", file, "--model", kit.folder, "--method", "cad:plausibility=0", *flags)
-    assert (result.status, result.out.splitlines()[-2:]) == (0, ["Use this method:", "cad:alpha=0.5"])
+    assert (result.status, result.out.splitlines()[-2:]) == (
+        0,
+        ["Use this method:", "cad:plausibility=0,alpha=0.5"],
+    )
 
 
 def test_it_says_plain_if_nothing_is_better_and_keeps_the_halves_apart(kit, labelled, tmp_path, monkeypatch):
@@ -101,7 +106,7 @@ def test_it_says_plain_if_nothing_is_better_and_keeps_the_halves_apart(kit, labe
             return getattr(race, name)(spec, indexes, trials, deadline)
 
         monkeypatch.setattr(module, name, watched)
-    odd = [{"question": "No context?", "answers": ["a"]}, rows[0] | {"context": "Long. " * 900}]
+    odd = [{"question": "No answer?", "context": "C"}, rows[0] | {"context": "Long. " * 900}]
     file = write_lines(tmp_path / "rows.jsonl", [*rows, *rows[:9], *odd])
     with pytest.warns(CounterpointWarning) as warned:
         result = counterpoint.tune(file, kit.folder, methods="cad:alpha=2", **QUICK)

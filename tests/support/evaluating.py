@@ -20,10 +20,11 @@ def saved_predictions(folder, system):
 
 
 def script_answers(monkeypatch, answers):
-    """Has each method write the given texts, so that measures can be worked out by hand."""
+    """Has each method write the given texts or predictions, so that measures can be worked out by hand."""
 
     def generate(llm, requests):
-        return ({"text": text, "tokens": 1} for text in answers[requests[0].method][: len(requests)])
+        for answer in answers[requests[0].method][: len(requests)]:
+            yield {"text": answer, "tokens": 1} if isinstance(answer, str) else dict(answer)
 
     monkeypatch.setattr(predictions, "_generate", generate)
 

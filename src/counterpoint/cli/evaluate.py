@@ -22,11 +22,18 @@ Config = Annotated[
 Format = Annotated[
     Literal["text", "csv", "markdown", "latex", "json"], typer.Option("--format", help="What to print.")
 ]
-Limit = Annotated[int | None, typer.Option(min=1, help="Use this many rows of each data set.")]
+Limit = Annotated[
+    str | None,
+    typer.Option(
+        metavar="N|all", help="Use this many rows of each data set. all lifts a YAML file's limits."
+    ),
+]
 
 
 @dataclass
 class Systems(flags.Group):
+    """The flags that say what is compared."""
+
     model: Annotated[str | None, typer.Option(help="A hub id or a folder.")] = None
     systems: Annotated[
         list[str] | None, typer.Option("--method", help="A method to compare. Repeatable.")
@@ -45,13 +52,17 @@ class Systems(flags.Group):
     ] = None
 
     def given(self) -> dict[str, Any]:
-        return super().given() | (
-            {"method_files": list(map(str, self.method_files))} if self.method_files else {}
-        )
+        """The flags that were set, with paths as text."""
+        given = super().given()
+        if self.method_files:
+            given["method_files"] = list(map(str, self.method_files))
+        return given
 
 
 @dataclass
 class TaskFlags(flags.Group):
+    """The flags that say how a data set's rows are chosen and asked."""
+
     task: Annotated[
         Literal["qa", "summary", "choice", "likelihood", "open", "long"] | None,
         task_flag("By default it is known from the columns."),
@@ -67,6 +78,7 @@ class TaskFlags(flags.Group):
     examples: Annotated[
         str | None, task_flag("Multiple choice: a file of solved questions to show first.")
     ] = None
+    examples_encoding: Annotated[str | None, task_flag("That file's encoding. Default utf-8.")] = None
     shots: Annotated[int | None, task_flag("How many of those to show. Default 5.")] = None
     by_letter: Annotated[
         bool | None, task_flag("List the choices, and score their letters.", "--by-letter")
@@ -80,11 +92,13 @@ class TaskFlags(flags.Group):
 
 @dataclass
 class Measures(flags.Group):
+    """The flags that say how answers are scored."""
+
     measures: Annotated[
         list[str] | None,
         scorer_flag(
-            "In place of the task's own: match, rouge, bertscore, entailment, diversity, coherence, mauve, "
-            "language, judge, facts or entities. Repeatable.",
+            "In place of the task's own: match, substring, rouge, bertscore, entailment, diversity, "
+            "coherence, mauve, language, judge, facts or entities. Repeatable.",
             "--measure",
         ),
     ] = None
@@ -111,6 +125,7 @@ class Measures(flags.Group):
     rubric_file: Annotated[Path | None, scorer_flag("The same, from a text file.")] = None
 
     def given(self) -> dict[str, Any]:
+        """The flags that were set, with the rubric read from its file."""
         given = super().given()
         if path := given.pop("rubric_file", None):
             if self.rubric:
@@ -168,7 +183,9 @@ def harness(
     ],
     output: Output,
     config: Config = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Use this many rows of each subtask.")] = None,
+    limit: Annotated[
+        str | None, typer.Option(metavar="N|all", help="Use this many rows of each subtask.")
+    ] = None,
     style: Format = "text",
     include_path: Annotated[str | None, task_flag("A folder with your own tasks.")] = None,
     shots: Annotated[
@@ -192,19 +209,21 @@ def harness(
 
 
 def _show(results: dict[str, Any], output: Path, style: str) -> None:
-    from counterpoint.evaluation import tables
+    from counterpoint.evaluation import exports, findings, tables
 
+    for notice in findings.notices(results):
+        print(notice, file=sys.stdout if style == "text" else sys.stderr)
     if style == "text":
         for table in (*tables.all_details(results), tables.overview(results, with_intervals=False)):
             show_table(table.title, table.header, table.rows, table.labels)
-        print("\n".join(tables.findings(results)))
+        print("\n".join(findings.findings(results)))
     elif style == "json":
         print(json.dumps(results, ensure_ascii=False, indent=2))
     elif style == "csv":
-        print(tables.as_csv(results).removeprefix("\ufeff"), end="")
+        print(exports.as_csv(results).removeprefix("\ufeff"), end="")
     else:
-        render = tables.as_markdown if style == "markdown" else tables.as_latex
+        render = exports.as_markdown if style == "markdown" else exports.as_latex
         print(render(tables.overview(results, with_intervals=True)), end="")
     print(f"The report is {output / 'report.html'}", file=sys.stderr)
-    if any(entry["failed"] for entry in results["results"]):
+    if any(entry["failed"] and not entry["earlier"] for entry in results["results"]):
         raise typer.Exit(1)

@@ -64,8 +64,8 @@ def tune(
 
 def _show(result: "Tuning") -> None:
     rows = [
-        [own.spec, str(own.questions), f"{100 * own.score:.1f}", f"{100 * own.gain:+.1f}"]
-        for own in result.standings
+        [standing.spec, str(standing.questions), f"{100 * standing.score:.1f}", f"{100 * standing.gain:+.1f}"]
+        for standing in result.standings
     ]
     show_table(
         "The search, which flatters its winner", ["method", "questions", result.metric, "gain"], rows, 1

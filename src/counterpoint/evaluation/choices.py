@@ -1,21 +1,22 @@
 """Multiple choice: which choice a file says is right, and how the question is put."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from string import ascii_uppercase
 
 from counterpoint.datasets.rows import Row
-from counterpoint.errors import InputError, warn
+from counterpoint.errors import InputError
 from counterpoint.evaluation.config import AnswerStyle, Prompting
 from counterpoint.prompts.templates import Template, find_template
 from counterpoint.request import Query, Request
 
 BY_TEXT = Template("{context}\nQuestion: {question}\nAnswer:", "Question: {question}\nAnswer:")
 BY_LETTER = Template("{context}\n{question}\nAnswer:", "{question}\nAnswer:")
-_ROLES = ("user", "assistant")
 
-_LABELS: dict[AnswerStyle, Callable[[Row], Sequence[str]]] = {
+# The ways in which a file can name a row's choices. A label is the file's own, such as the 1 of `option_1`.
+_NAMES: dict[str, Callable[[Row], Sequence[str]]] = {
+    "label": lambda row: row.choice_labels,
     "index": lambda row: [str(index) for index in range(len(row.choices))],
     "number": lambda row: [str(index + 1) for index in range(len(row.choices))],
     "letter": lambda row: ascii_uppercase[: len(row.choices)],
@@ -23,34 +24,56 @@ _LABELS: dict[AnswerStyle, Callable[[Row], Sequence[str]]] = {
 }
 
 
-def with_right_choices(rows: Sequence[Row], style: AnswerStyle | None) -> list[Row]:
-    """Each row's `answer` becomes an index from 0. The whole file decides how its answers are written."""
-    readings = {own: [_position(row, own, forced=bool(style)) for row in rows] for own in _LABELS}
-    if style is None:
-        fits = {own: sum(index is not None for index in found) for own, found in readings.items()}
-        style, *rivals = [own for own in readings if fits[own] == max(fits.values())]
-        for rival in rivals:
-            pairs = zip(rows, readings[style], readings[rival], strict=True)
-            if row := next((row for row, first, second in pairs if first != second), None):
-                doubt = f"{row.place}: the answer {row.answer!r} could be a choice's {style} or its {rival}."
-                if (style, rival) != ("index", "number"):
-                    raise InputError(f"{doubt} Say which with --answer-is.")
-                warn(f"{doubt} It is read as an index from 0. If 1 is the first, pass --answer-is number.")
-    return [_resolved(row, index, style) for row, index in zip(rows, readings[style], strict=True)]
+def with_right_choices(rows: Sequence[Row], given_style: AnswerStyle | None) -> list[Row]:
+    """The rows with each `answer` as an index from 0, or with an `error`.
+
+    Without `given_style`, the whole file decides how its answers are written. Raises if two ways fit.
+    """
+    style = given_style or _style_of(rows)
+    return [_resolved(row, _position(row, style, forced=bool(given_style)), style) for row in rows]
 
 
-def _position(row: Row, style: AnswerStyle, *, forced: bool) -> int | None:
+def names_a_choice(row: Row) -> bool:
+    """Whether the row's one answer is the label, number or letter of a choice."""
+    styles = _NAMES.keys() - {"text"}
+    return len(row.answers) == 1 and any(_position(row, style) is not None for style in styles)
+
+
+def _style_of(rows: Sequence[Row]) -> str:
+    readings = {style: [_position(row, style) for row in rows] for style in _NAMES}
+    fits = {style: sum(index is not None for index in found) for style, found in readings.items()}
+    best, *rivals = [style for style in _NAMES if fits[style] == max(fits.values())]
+    # The file's own labels settle how to count, and so does an integer beside a list, as in JSON.
+    if best == "label" or (best == "index" and all(_indexes_a_list(row) for row in rows if not row.error)):
+        rivals = [rival for rival in rivals if rival == "text"]
+    for rival in rivals:
+        for row, first, second in zip(rows, readings[best], readings[rival], strict=True):
+            if first != second:
+                raise InputError(
+                    f"{row.place}: the answer {row.answers[0]!r} could be a choice's {best} or its {rival}. "
+                    "Say which with --answer-is: index (from 0), number (from 1), letter or text."
+                )
+    return best
+
+
+def _indexes_a_list(row: Row) -> bool:
+    return isinstance(row.answer, int) and any(isinstance(cell, list | dict) for cell in row.cells.values())
+
+
+def _position(row: Row, style: str, *, forced: bool = False) -> int | None:
     if row.error or not row.answers or (style == "text" and isinstance(row.answer, int) and not forced):
         return None
     if style == "text" and row.answers[0] in row.choices:
         return row.choices.index(row.answers[0])
-    labels = [label.casefold() for label in _LABELS[style](row)]
+    names = [name.casefold() for name in _NAMES[style](row)]
     written = row.answers[0].casefold()
-    written = written.strip("().") if style == "letter" else written
-    return labels.index(written) if written in labels else None
+    if style in ("label", "letter"):
+        # The answer may be the column's whole name, such as option_2.
+        written = written.removeprefix("option").removeprefix("choice").strip("(). _-")
+    return names.index(written) if written in names else None
 
 
-def _resolved(row: Row, index: int | None, style: AnswerStyle) -> Row:
+def _resolved(row: Row, index: int | None, style: str) -> Row:
     if row.error:
         return row
     if len(row.choices) < 2:
@@ -67,61 +90,59 @@ def _resolved(row: Row, index: int | None, style: AnswerStyle) -> Row:
     return replace(row, error=f"{row.place}: {problem}")
 
 
-class Pool:
-    """Solved questions to show before a row's own."""
+class ExamplePool:
+    """Solved questions to show before a row's question."""
 
     def __init__(self, rows: Sequence[Row]) -> None:
         self.rows = rows
-        self.by_subject: dict[str | None, list[Row]] = {}
+        self._by_subject: dict[str | None, list[Row]] = {}
         for row in rows:
-            self.by_subject.setdefault(row.label("subject"), []).append(row)
+            self._by_subject.setdefault(row.label("subject"), []).append(row)
 
-    def outside(self, subject: str | None) -> Iterator[Row]:
-        return (row for row in self.rows if not subject or row.label("subject") != subject)
-
-
-def pick_examples(row: Row, pool: Pool, count: int) -> list[Row]:
-    """The first of the pool, those of the row's own subject before the others, and never the row itself."""
-    subject = row.label("subject")
-    ordered = chain(pool.by_subject.get(subject, ()) if subject else (), pool.outside(subject))
-    others = (own for own in ordered if (own.question, own.choices) != (row.question, row.choices))
-    chosen = list(islice(others, count))
-    if len(chosen) < count:
-        raise InputError(f"{count} examples are wanted, and their file has {len(chosen)} besides this row.")
-    return chosen
+    def pick(self, row: Row, count: int) -> list[Row]:
+        """The first `count`, those of the row's subject before the others, and never the row itself."""
+        subject = row.label("subject")
+        alike = self._by_subject.get(subject, []) if subject else []
+        unlike = (other for other in self.rows if not subject or other.label("subject") != subject)
+        others = (e for e in chain(alike, unlike) if (e.question, e.choices) != (row.question, row.choices))
+        chosen = list(islice(others, count))
+        if len(chosen) < count:
+            raise InputError(
+                f"{count} examples are wanted, and their file has {len(chosen)} besides this row."
+            )
+        return chosen
 
 
 def choice_query(row: Row, examples: Sequence[Row], prompting: Prompting, by_letter: bool) -> Query:
-    template = (
-        find_template(prompting.template) if prompting.template else BY_LETTER if by_letter else BY_TEXT
-    )
-    if by_letter and any(len(own.choices) > len(ascii_uppercase) for own in (row, *examples)):
+    """The prompt for a row, after the solved `examples`, with its choices or their letters to score."""
+    template = BY_LETTER if by_letter else BY_TEXT
+    if prompting.template:
+        template = find_template(prompting.template)
+    if by_letter and any(len(item.choices) > len(ascii_uppercase) for item in (row, *examples)):
         raise InputError("it has more choices than there are letters. Leave out --by-letter.")
+    continuations = _NAMES["letter" if by_letter else "text"]
 
-    def labels(own: Row) -> Sequence[str]:
-        return _LABELS["letter" if by_letter else "text"](own)
+    def question(item: Row) -> str:
+        listed = [f"{letter}. {text}" for letter, text in zip(ascii_uppercase, item.choices, strict=False)]
+        return "\n".join([item.question or "", *(listed if by_letter else [])])
 
-    def question(own: Row) -> str:
-        listed = [f"{letter}. {text}" for letter, text in zip(ascii_uppercase, own.choices, strict=False)]
-        return "\n".join([own.question or "", *(listed if by_letter else [])])
+    def worded(item: Row, context: Sequence[str]) -> str:
+        return template.fill({"context": "\n\n".join(context), "question": question(item), "topic": ""})
 
-    def worded(own: Row, context: Sequence[str]) -> str:
-        return template.fill({"context": "\n\n".join(context), "question": question(own), "topic": ""})
-
-    shown = [
-        (worded(own, () if prompting.no_context else own.context), labels(own)[int(own.answer or 0)])
-        for own in examples
-    ]
+    solved = []
+    for example in examples:
+        asked = worded(example, () if prompting.no_context else example.context)
+        solved.append((asked, continuations(example)[int(example.answer or 0)]))
     context = None if prompting.no_context else row.context or None
     if prompting.chat:
-        turns = [
-            {"role": role, "content": text} for pair in shown for role, text in zip(_ROLES, pair, strict=True)
-        ]
-        messages = [*turns, {"role": "user", "content": worded(row, ())}]
-        return Query(Request(messages=messages, context=context), list(labels(row)))
+        messages = []
+        for asked, answer in solved:
+            messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
+        messages.append({"role": "user", "content": worded(row, ())})
+        return Query(Request(messages=messages, context=context), list(continuations(row)))
     # The examples go in as a value, so that braces in them stay text.
-    lead = "".join(f"{asked} {answer}\n\n" for asked, answer in shown)
+    lead = "".join(f"{asked} {answer}\n\n" for asked, answer in solved)
     slot = "{topic}" if lead else ""
     wording = Template(slot + template.with_context, slot + template.without_context)
     request = Request(question(row), context=context, template=wording, topic=lead or None, chat=False)
-    return Query(request, [f" {label}" for label in labels(row)])
+    return Query(request, [f" {text}" for text in continuations(row)])

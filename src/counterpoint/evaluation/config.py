@@ -5,34 +5,37 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_serializer
 
 from counterpoint.datasets.source import Reading
 from counterpoint.errors import InputError, invalid_value
+from counterpoint.evaluation.config_file import read_yaml
+from counterpoint.evaluation.urls import public_url
 from counterpoint.options import DecodingOptions, read_options
-from counterpoint.text_files import open_text
 
 S = TypeVar("S", bound="Settings")
 TaskName = Literal["qa", "summary", "choice", "likelihood", "open", "long"]
 AnswerStyle = Literal["index", "number", "letter", "text"]
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+ALL_ROWS = "all"
+RowLimit = Annotated[
+    Annotated[int, Field(ge=1)] | None, BeforeValidator(lambda value: None if value == ALL_ROWS else value)
+]
 
-# YAML would read these keys' values as numbers, dates or truth values: 1.10 as 1.1, 007 as 7, no as false.
-_TEXT_KEYS = (
-    "name", "model", "revision", "base", "baseline", "also_against", "path", "data", "sheet", "subset",
-    "split", "columns", "group_by", "conflicting", "agreeing", "topic", "stop", "rubric", "judge_model",
-    "encoding",
-)  # fmt: skip
+# A system's fields that the program fills, and that no user writes.
+_DERIVED_KEYS = ("loading", "options", "released_method")
 _EXPLANATIONS = ("trace", "trace_top", "logprobs", "cite", "cite_threshold")
 OPTION_KEYS = tuple(name for name in DecodingOptions.model_fields if name not in _EXPLANATIONS)
 
 
 class Settings(BaseModel):
+    """A group of checked settings. An unknown key is an error."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
     @classmethod
     def read(cls: type[S], given: Mapping[str, Any], where: str) -> S:
+        """Checks `given`. `where` names the group in a message, such as `system 2`."""
         try:
             return cls(**given)
         except ValidationError as error:
@@ -41,13 +44,13 @@ class Settings(BaseModel):
             if problem["type"] == "missing":
                 raise InputError(f"{where} needs a {name}.") from None
             if problem["type"] == "extra_forbidden":
-                known = ", ".join(key for key in cls.model_fields if key not in ("loading", "options"))
+                known = ", ".join(key for key in cls.model_fields if key not in _DERIVED_KEYS)
                 raise InputError(f"{where} has an unknown key {name!r}. Its own keys are: {known}.") from None
             raise invalid_value(f"In {where}, {name}", problem["input"], error) from None
 
 
 class Prompting(Settings):
-    """A data set has these, and a system's own win."""
+    """How a row becomes a prompt. A data set has these settings, and a system's win over them."""
 
     template: str | None = None
     topic: str | None = None
@@ -56,15 +59,18 @@ class Prompting(Settings):
 
 
 class DataSettings(Prompting):
+    """One data set: where it is, how to read it, which rows to take, and what to measure."""
+
     path: str
     name: str | None = None
     task: TaskName | None = None
-    limit: int | None = Field(default=None, ge=1)
+    limit: RowLimit = None
     skip: int = Field(default=0, ge=0)
     shuffle: bool = False
     text_chars: int | None = Field(default=None, ge=1)
     measures: Names | None = None
     examples: str | None = None
+    examples_encoding: str = Reading.encoding
     shots: int | None = Field(default=None, ge=0)
     by_letter: bool = False
     answer_is: AnswerStyle | None = None
@@ -78,11 +84,17 @@ class DataSettings(Prompting):
 
     @property
     def reading(self) -> Reading:
+        """The settings that the file's reader takes."""
         return Reading(**self.model_dump(include=set(Reading.__dataclass_fields__)))
+
+    def prompting(self) -> dict[str, Any]:
+        """The settings that the user gave for how the rows are put to the model."""
+        names = {*Prompting.model_fields, "examples", "shots", "by_letter"}
+        return self.model_dump(include=names, exclude_defaults=True)
 
 
 class Loading(Settings):
-    """Typed, because `LLM` would take the text "false" for true."""
+    """The arguments of `LLM`, typed because it would take the text "false" for true."""
 
     revision: str | None = None
     dtype: str | None = None
@@ -100,6 +112,7 @@ class Loading(Settings):
 
 
 LOADING_KEYS = tuple(Loading.model_fields)
+_DECIDING_LOADING_KEYS = ("revision", "dtype", "quantization", "max_model_len")
 
 
 class Merge(Settings):
@@ -112,6 +125,8 @@ class Merge(Settings):
 
 
 class System(Prompting):
+    """One of the things that are compared: a model, a method and their options."""
+
     name: str
     model: str
     method: str = "plain"
@@ -119,15 +134,35 @@ class System(Prompting):
     mask_floor: float | None = Field(default=None, le=0)
     loading: dict[str, Any] = Field(default_factory=dict)
     options: dict[str, Any] = Field(default_factory=dict)
+    released_method: str | None = Field(default=None, exclude=True)
+    """In a folder that was begun in format 1: what `method` meant then, as a spec of today."""
+
+    @property
+    def spec(self) -> str:
+        """The method to run. `method` stays as the user typed it."""
+        return self.released_method or self.method
+
+    def is_called(self, *names: str) -> bool:
+        """Whether the user means this system by one of `names`."""
+        return self.name in names or (self.name == self.released_method and self.method in names)
+
+    def summary(self) -> dict[str, Any]:
+        """The settings that decide its answers, in one flat mapping."""
+        fields = self.model_dump(mode="json", exclude_none=True)
+        loading, options = fields.pop("loading"), fields.pop("options")
+        deciding = {key: loading[key] for key in _DECIDING_LOADING_KEYS if key in loading}
+        return fields | deciding | options | {"method": self.spec}
 
 
 class Scorers(Settings):
+    """The models, the judge and the user's functions that score answers."""
+
     bertscore_model: str = "FacebookAI/roberta-large"
     bertscore_layer: int | None = Field(default=None, ge=0)
     entailment_model: str = "MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli"
     embedding_model: str = "sentence-transformers/all-MiniLM-L6-v2"
     mauve_model: str = "openai-community/gpt2-large"
-    judge_url: str | None = None
+    judge_url: str | None = Field(default=None, repr=False)
     judge_model: str | None = None
     judge_schema: bool = False
     judge_workers: int = Field(default=4, ge=1, le=256)
@@ -136,8 +171,14 @@ class Scorers(Settings):
     )
     metrics: Names = Field(default_factory=list)
 
+    @field_serializer("judge_url")
+    def _public_url(self, url: str | None) -> str | None:
+        return url and public_url(url)
+
 
 class Comparison(Settings):
+    """What the systems are set against, and how they are run."""
+
     baseline: str | None = None
     also_against: Names = Field(default_factory=list)
     group_by: Names = Field(default_factory=list)
@@ -148,6 +189,8 @@ class Comparison(Settings):
 
 
 class Evaluation(Settings):
+    """All the settings of one `eval` command."""
+
     data: list[DataSettings]
     systems: list[System]
     scorers: Scorers
@@ -159,10 +202,11 @@ _DATA_DEFAULTS = tuple(name for name in DataSettings.model_fields if name not in
 
 
 def read_evaluation(flags: Mapping[str, Any], config: Path | None = None) -> Evaluation:
-    """`flags` has the keys of a YAML file's top level, and wins over `config`. `None` means not given."""
-    top = (read_yaml(config) if config else {}) | {
-        key: value for key, value in flags.items() if value is not None
-    }
+    """Reads the flags and the YAML file `config`.
+
+    `flags` has the keys of the file's top level, and wins over it. `None` means not given.
+    """
+    top = _top_level(flags, config)
     known = (
         "data",
         "systems",
@@ -177,8 +221,10 @@ def read_evaluation(flags: Mapping[str, Any], config: Path | None = None) -> Eva
     def part(keys: Any) -> dict[str, Any]:
         return {key: top[key] for key in keys if key in top}
 
+    # `--limit all` alone wins even over a data set's own setting.
+    no_limit = {"limit": None} if flags.get("limit") == ALL_ROWS else {}
     data = [
-        DataSettings.read(part(_DATA_DEFAULTS) | entry, f"data set {number}")
+        DataSettings.read(part(_DATA_DEFAULTS) | entry | no_limit, f"data set {number}")
         for number, entry in enumerate(_entries(top, "data", "path"), 1)
     ]
     entries = [part(_SYSTEM_DEFAULTS) | entry for entry in _entries(top, "systems", "method")]
@@ -200,11 +246,14 @@ def read_evaluation(flags: Mapping[str, Any], config: Path | None = None) -> Eva
 
 def read_shared_data_settings(flags: Mapping[str, Any], config: Path | None) -> DataSettings:
     """What the top of a YAML file and the flags say of every data set."""
+    top = _top_level(flags, config)
+    shared = {key: top[key] for key in _DATA_DEFAULTS if key in top}
+    return DataSettings.read(shared | {"path": ""}, "the settings")
+
+
+def _top_level(flags: Mapping[str, Any], config: Path | None) -> dict[str, Any]:
     given = {key: value for key, value in flags.items() if value is not None}
-    top = (read_yaml(config) if config else {}) | given
-    return DataSettings.read(
-        {key: top[key] for key in _DATA_DEFAULTS if key in top} | {"path": ""}, "the settings"
-    )
+    return (read_yaml(config) if config else {}) | given
 
 
 def _entries(top: Mapping[str, Any], key: str, short_for: str) -> list[dict[str, Any]]:
@@ -228,52 +277,5 @@ def _system(entry: dict[str, Any], number: int, several_models: bool) -> System:
     loading = Loading.read(loading, f"system {number}").model_dump(exclude_none=True)
     checked = read_options(options)
     options = {key: getattr(checked, key) for key in options}
-    return System.read({"name": name} | entry | {"loading": loading, "options": options}, f"system {number}")
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """Keys may be written as flags are. One that is repeated would otherwise replace the first unseen."""
-        written = Counter(str(key.value).lower().replace("-", "_") for key, _ in node.value)
-        if repeated := [key for key, count in written.items() if count > 1]:
-            raise yaml.MarkedYAMLError(
-                problem=f"the key {repeated[0]} is repeated", problem_mark=node.start_mark
-            )
-        for key, value in node.value:
-            if (name := str(key.value).lower().replace("-", "_")) in _TEXT_KEYS:
-                _keep_as_typed(value, is_columns=name == "columns")
-        return super().construct_mapping(node, deep)
-
-
-def _keep_as_typed(node: yaml.Node, *, is_columns: bool) -> None:
-    parts = node.value if isinstance(node, yaml.SequenceNode) else [node]
-    if is_columns and isinstance(node, yaml.MappingNode):
-        parts = [value for _, value in node.value]
-    for part in parts:
-        unset = part.tag.endswith(":null") and (part is node or not is_columns)
-        if isinstance(part, yaml.ScalarNode) and not unset:
-            part.tag = _Loader.DEFAULT_SCALAR_TAG
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        with open_text(path.expanduser(), "utf-8") as file:
-            document = yaml.load(file, _Loader)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except InputError:
-        raise InputError(f"{path} is not UTF-8 text. Save it in UTF-8.") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    document = {"systems": document} if isinstance(document, list) else document
-    if not isinstance(document, dict):
-        raise InputError(f"{path} must hold keys such as systems: and data:.")
-    top = _flag_keys(document)
-    for key in ("data", "systems"):
-        if isinstance(top.get(key), list):
-            top[key] = [_flag_keys(entry) if isinstance(entry, dict) else entry for entry in top[key]]
-    return top
-
-
-def _flag_keys(entry: Mapping[Any, Any]) -> dict[str, Any]:
-    return {str(key).lower().replace("-", "_"): value for key, value in entry.items() if value is not None}
+    derived = {"loading": loading, "options": options, "released_method": None}
+    return System.read({"name": name} | entry | derived, f"system {number}")

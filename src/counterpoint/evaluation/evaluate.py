@@ -1,21 +1,23 @@
 """`eval`: predicts with each system, measures, and reports."""
 
-from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from counterpoint.batch.cluster import Cluster
 from counterpoint.errors import InputError
-from counterpoint.evaluation.config import Evaluation
-from counterpoint.evaluation.folder import link_baselines, opened
-from counterpoint.evaluation.measures import MEASURES, SCORER_MODELS, measures_of
-from counterpoint.evaluation.measures.custom import add_own, load_metric
+from counterpoint.evaluation.config import Evaluation, System
+from counterpoint.evaluation.folder import opened
+from counterpoint.evaluation.loading import load_task
+from counterpoint.evaluation.measures import apply_measures, measures_of
+from counterpoint.evaluation.measures.custom import add_custom, load_metric
 from counterpoint.evaluation.measures.diagnostics import add_diagnostics
+from counterpoint.evaluation.measures.scorer_models import SCORER_MODELS, fit_scorers
 from counterpoint.evaluation.measures.tools import Tools
 from counterpoint.evaluation.predictions import predict
 from counterpoint.evaluation.results import Results, check_comparison
-from counterpoint.evaluation.runs import Cell
-from counterpoint.evaluation.systems import Stage, by_models, in_loading_order, ready_systems
-from counterpoint.evaluation.tasks import load_task
+from counterpoint.evaluation.runs import Dataset, SystemRun
+from counterpoint.evaluation.systems import Stage, by_models, in_loading_order
+from counterpoint.evaluation.tasks import MAX_TOKENS, Task
 from counterpoint.models.hub import locate, read_config
 from counterpoint.models.loading import choose_device
 from counterpoint.scale.vllm.support import no_scoring
@@ -24,49 +26,70 @@ from counterpoint.scale.vllm.support import no_scoring
 def evaluate(
     evaluation: Evaluation, output: Path, *, retry_errors: bool = False, cluster: Cluster | None = None
 ) -> Results:
-    """Whatever can be refused is refused before the first model loads."""
+    """Runs an evaluation in the folder `output`, and returns what its `results.json` holds.
+
+    Predictions that the folder has are reused, except failed ones with `retry_errors`. With `cluster`, the
+    rest are made on Ray. Whatever can be refused is refused before the first model loads.
+    """
     if not evaluation.data:
         raise InputError("Name at least one data file.")
-    scorers, comparison = evaluation.scorers, evaluation.comparison
-    systems, baseline = ready_systems(evaluation)
-    own_metrics = [load_metric(spec) for spec in scorers.metrics]
+    comparison = evaluation.comparison
+    custom_metrics = [load_metric(spec) for spec in evaluation.scorers.metrics]
     with opened(output) as folder:
+        systems = folder.ready_systems(evaluation)
         tasks = [load_task(settings) for settings in evaluation.data]
-        names = Counter(task.dataset.name.casefold() for task in tasks)
-        if twins := [task for task in tasks if names[task.dataset.name.casefold()] > 1]:
-            raise InputError(
-                f"{twins[0].settings.path} and {twins[1].settings.path} would both be named "
-                f"{twins[0].dataset.name}. Rename one, or give it a name in a YAML file."
-            )
+        _check_names(tasks)
         check_comparison([task.dataset for task in tasks], comparison)
-        scored = any(task.dataset.task in ("choice", "likelihood") for task in tasks)
+        scored = any(task.dataset.task not in MAX_TOKENS for task in tasks)
         if scored and any(system.loading.get("backend") == "vllm" for system in systems):
             raise no_scoring()
-        measures = {task.dataset: measures_of(task, scorers) for task in tasks}
-        for name in SCORER_MODELS.keys() & {name for own in measures.values() for name in own}:
-            read_config(locate(getattr(scorers, SCORER_MODELS[name])), None, False)
-        asks = {(task.dataset, system.name): task.asks(system) for task in tasks for system in systems}
+        measures = {task.dataset: measures_of(task, evaluation.scorers) for task in tasks}
+        evaluation = _with_scorers_for(measures, evaluation)
 
-        stage = Stage(output, cluster, comparison.together)
-        groups = by_models(systems) if stage.together else [[own] for own in in_loading_order(systems)]
-        done = {
-            (dataset, cell.system.name): cell
-            for group in groups
-            for dataset in measures
-            for cell in predict(
-                dataset, [(own, asks[dataset, own.name]) for own in group], stage, retry_errors
+        runs = _predict_all(tasks, systems, Stage(output, cluster, comparison.together), retry_errors)
+        runs = folder.compared(runs, comparison)
+
+        tools = Tools(evaluation.scorers, output, choose_device(systems[0].loading.get("device")))
+        named = {task.dataset for task in tasks if task.settings.measures is not None}
+        apply_measures(runs, measures, named, tools)
+        for run in runs:
+            add_diagnostics(run)
+        for name, function in custom_metrics:
+            add_custom(runs, name, function)
+        return folder.publish(runs, comparison, evaluation.model_dump(mode="json"))
+
+
+def _check_names(tasks: Sequence[Task]) -> None:
+    first_named: dict[str, Task] = {}
+    for task in tasks:
+        twin = first_named.setdefault(task.dataset.name.casefold(), task)
+        if twin is not task:
+            raise InputError(
+                f"{twin.settings.path} and {task.settings.path} would both be named "
+                f"{twin.dataset.name}. Rename one, or give it a name in a YAML file."
             )
-        }
-        stage.clear()
-        cells: list[Cell] = [done[key] for key in asks]
-        link_baselines(cells, baseline)
 
-        tools = Tools(scorers, output, choose_device(baseline.loading.get("device")))
-        for name, measure in MEASURES.items():
-            if wanting := [cell for cell in cells if name in measures[cell.dataset]]:
-                measure(wanting, tools)
-        for cell in cells:
-            add_diagnostics(cell)
-        for name, function in own_metrics:
-            add_own(cells, name, function)
-        return folder.publish(cells, baseline, comparison, evaluation.model_dump(mode="json"))
+
+def _with_scorers_for(measures: Mapping[Dataset, Sequence[str]], evaluation: Evaluation) -> Evaluation:
+    """Chooses the scorer models that suit the data, and checks that they exist."""
+    scorers = fit_scorers(evaluation.scorers, measures)
+    for measure, setting in SCORER_MODELS.items():
+        if any(measure in names for names in measures.values()):
+            read_config(locate(getattr(scorers, setting)), None, False)
+    return evaluation.model_copy(update={"scorers": scorers})
+
+
+def _predict_all(
+    tasks: Sequence[Task], systems: Sequence[System], stage: Stage, retry_errors: bool
+) -> list[SystemRun]:
+    """Every system's run on every data set, in the user's order. Each model is loaded once."""
+    asks = {(task.dataset, system.name): task.asks(system) for task in tasks for system in systems}
+    groups = by_models(systems) if stage.together else [[system] for system in in_loading_order(systems)]
+    done = {}
+    for group in groups:
+        for task in tasks:
+            wanted = [(system, asks[task.dataset, system.name]) for system in group]
+            for run in predict(task.dataset, wanted, stage, retry_errors):
+                done[task.dataset, run.system.name] = run
+    stage.clear()
+    return [done[key] for key in asks]

@@ -20,12 +20,12 @@ from counterpoint.datasets.output import Journal, json_line, write_text
 from counterpoint.datasets.rows import Row
 from counterpoint.errors import CounterpointError, InputError, first_line
 from counterpoint.evaluation.config import DataSettings, Evaluation, System
-from counterpoint.evaluation.folder import link_baselines, opened
+from counterpoint.evaluation.folder import opened
 from counterpoint.evaluation.harness_metrics import add_metrics
 from counterpoint.evaluation.harness_model import CounterpointLM
 from counterpoint.evaluation.results import Results, check_comparison
-from counterpoint.evaluation.runs import Cell, Dataset
-from counterpoint.evaluation.systems import Stage, file_name, identity, in_loading_order, ready_systems
+from counterpoint.evaluation.runs import Dataset, SystemRun
+from counterpoint.evaluation.systems import Stage, file_name, identity, in_loading_order
 from counterpoint.prompts.inline import read_delimiters
 from counterpoint.text_files import open_text
 
@@ -72,10 +72,10 @@ def run_harness(harness: Harness, evaluation: Evaluation, output: Path) -> Resul
     """
     if evaluation.comparison.together:
         raise InputError("harness runs one system at a time. Take together out of the YAML file.")
-    systems, baseline = ready_systems(evaluation)
     delimiters = [read_delimiters(text) for text in harness.context_between]
     # lm-eval prints, and stdout is for results.
     with opened(output) as folder, redirect_stdout(sys.stderr):
+        systems = folder.ready_systems(evaluation)
         manager, specs = _find_tasks(harness)
         tasks = {name: _load(manager, spec) for name, spec in specs.items()}
         files = {name: _prediction_files(name, loaded, harness, systems) for name, loaded in tasks.items()}
@@ -88,7 +88,7 @@ def run_harness(harness: Harness, evaluation: Evaluation, output: Path) -> Resul
                     continue
                 model = CounterpointLM(
                     stage.load(system),
-                    system.method,
+                    system.spec,
                     context_between=delimiters,
                     mask_floor=system.mask_floor,
                     **system.options,
@@ -98,19 +98,19 @@ def run_harness(harness: Harness, evaluation: Evaluation, output: Path) -> Resul
                 del model
         stage.clear()
 
-        cells = []
+        runs = []
         for name, loaded in tasks.items():
             saved = {system: list(Journal(output / file)) for system, file in files[name].items()}
-            dataset = Dataset(Path(name).stem, "lm-eval", [_row(sample) for sample in saved[baseline.name]])
-            task_cells = [
-                Cell(dataset, system, saved[system.name], files[name][system.name]) for system in systems
+            dataset = Dataset(Path(name).stem, "lm-eval", [_row(sample) for sample in saved[systems[0].name]])
+            task_runs = [
+                SystemRun(dataset, system, saved[system.name], files[name][system.name]) for system in systems
             ]
-            add_metrics(task_cells, loaded)
-            cells += task_cells
-        link_baselines(cells, baseline)
-        check_comparison(list(dict.fromkeys(cell.dataset for cell in cells)), evaluation.comparison)
+            task_runs = folder.compared(task_runs, evaluation.comparison)
+            add_metrics(task_runs, loaded)
+            runs += task_runs
+        check_comparison(list(dict.fromkeys(run.dataset for run in runs)), evaluation.comparison)
         settings = evaluation.model_dump(mode="json", include={"systems", "comparison"})
-        return folder.publish(cells, baseline, evaluation.comparison, settings | {"harness": asdict(harness)})
+        return folder.publish(runs, evaluation.comparison, settings | {"harness": asdict(harness)})
 
 
 @contextmanager

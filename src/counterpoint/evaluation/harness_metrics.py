@@ -7,41 +7,41 @@ from typing import Any
 
 from counterpoint.errors import warn
 from counterpoint.evaluation.measures.scored import BITS_PER_BYTE
-from counterpoint.evaluation.runs import Cell, Mean, Metric
+from counterpoint.evaluation.runs import Mean, Metric, SystemRun
 
 # lm-eval does not say which metrics are shares, and its tasks give these from 0 to 1 or from 0 to 100.
 SHARES = ("acc", "exact", "em", "f1", "rouge", "bleu")
 
 
-def add_metrics(cells: Sequence[Cell], loaded: Mapping[str, Any]) -> None:
-    """Add the metrics of one task or group to each system's cell. `loaded` is from `TaskManager.load`."""
-    values = {cell: _values_by_metric(cell) for cell in cells}
+def add_metrics(runs: Sequence[SystemRun], loaded: Mapping[str, Any]) -> None:
+    """Add the metrics of one task or group to each system's run. `loaded` is from `TaskManager.load`."""
+    values = {run: _values_by_metric(run) for run in runs}
     for name in dict.fromkeys(name for metrics in values.values() for name in metrics):
-        rows = {cell: values[cell][name] for cell in cells if values[cell][name]}
-        subtasks = {cell.predictions[index]["subtask"] for cell in rows for index in rows[cell]}
+        rows = {run: values[run][name] for run in runs if values[run][name]}
+        subtasks = {run.predictions[index]["subtask"] for run in rows for index in rows[run]}
         tasks = [loaded["tasks"][subtask] for subtask in sorted(subtasks)]
         unfiltered = name.partition(",")[0]
         if name == "bits_per_byte":
-            for cell in rows:
-                sizes = {index: size for index, (_, size) in rows[cell].items() if size}
-                rates = {index: -rows[cell][index][0] / math.log(2) / sizes[index] for index in sizes}
-                cell.columns[BITS_PER_BYTE] = Mean(rates, _weights(cell, name, sizes, loaded))
+            for run in rows:
+                sizes = {index: size for index, (_, size) in rows[run].items() if size}
+                rates = {index: -rows[run][index][0] / math.log(2) / sizes[index] for index in sizes}
+                run.columns[BITS_PER_BYTE] = Mean(rates, _weights(run, name, sizes, loaded))
         elif all(_is_mean(task, unfiltered) for task in tasks):
             # One scale for all systems, or their figures could not be compared.
-            everything = [value for cell in rows for value in rows[cell].values()]
+            everything = [value for run in rows for value in rows[run].values()]
             metric = _metric(name, tasks[0].higher_is_better().get(unfiltered), everything)
-            for cell in rows:
-                numbers = {index: float(value) for index, value in rows[cell].items()}
-                weights = _weights(cell, name, dict.fromkeys(numbers, 1.0), loaded)
-                cell.columns[metric] = Mean(numbers, weights if len(set(weights.values())) > 1 else None)
+            for run in rows:
+                numbers = {index: float(value) for index, value in rows[run].items()}
+                weights = _weights(run, name, dict.fromkeys(numbers, 1.0), loaded)
+                run.columns[metric] = Mean(numbers, weights if len(set(weights.values())) > 1 else None)
         else:
-            dataset = cells[0].dataset.name
+            dataset = runs[0].dataset.name
             warn(f"{name} of {dataset} is not a mean over rows, so the paired report leaves it out.")
 
 
-def _values_by_metric(cell: Cell) -> dict[str, dict[int, Any]]:
+def _values_by_metric(run: SystemRun) -> dict[str, dict[int, Any]]:
     values: dict[str, dict[int, Any]] = defaultdict(dict)
-    for index, _, sample in cell.answers():
+    for index, _, sample in run.answers():
         for name, value in sample["metrics"].items():
             is_missing = value is None or (isinstance(value, float) and math.isnan(value))
             if not is_missing:
@@ -59,25 +59,25 @@ def _metric(name: str, higher_is_better: bool | None, values: Sequence[float]) -
     better = {True: 1, False: -1, None: 0}[higher_is_better]
     is_share = name.startswith(SHARES) and min(values) >= 0 and max(values) <= 100
     if set(values) == {0, 100} or (is_share and max(values) > 1):
-        return Metric(name, name, better, fraction=False)
+        return Metric(name, name, better, fraction=False, bounds=(0, 100))
     return Metric(name, name, better, fraction=is_share or set(values) <= {0, 1})
 
 
 def _weights(
-    cell: Cell, name: str, sizes: Mapping[int, float], loaded: Mapping[str, Any]
+    run: SystemRun, name: str, sizes: Mapping[int, float], loaded: Mapping[str, Any]
 ) -> dict[int, float]:
     """Each row's weight in the figure. Within its subtask a row weighs its size."""
     group = next(iter(loaded["groups"].values()), None)
     rules = [rule for rule in (group and group.aggregate_metric_list) or [] if _applies(rule, name)]
     if not rules:
         return dict(sizes)
-    documents = Counter(sample["subtask"] for sample in cell.predictions)
+    documents = Counter(sample["subtask"] for sample in run.predictions)
     totals: dict[str, float] = defaultdict(float)
     for index, size in sizes.items():
-        totals[cell.predictions[index]["subtask"]] += size
+        totals[run.predictions[index]["subtask"]] += size
     weights = {}
     for index, size in sizes.items():
-        subtask = cell.predictions[index]["subtask"]
+        subtask = run.predictions[index]["subtask"]
         weights[index] = size * (documents[subtask] if rules[-1].weight_by_size else 1) / totals[subtask]
     return weights
 

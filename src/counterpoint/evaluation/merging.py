@@ -113,9 +113,3 @@ def _copy_settings(model: str, revision: str | None, merged: Path) -> None:
         path = find_file(model, name, revision)
         if path:
             (merged / name).write_bytes(path.read_bytes())
-
-
-def check_mergekit() -> None:
-    """Raise `InputError` if mergekit is not installed."""
-    with needing_extra("merge", "Merging models"):
-        import mergekit  # noqa: F401

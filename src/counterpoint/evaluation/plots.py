@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from counterpoint.evaluation.measures.diagnostics import by_step
 from counterpoint.evaluation.results import Results
-from counterpoint.evaluation.runs import Cell
+from counterpoint.evaluation.runs import SystemRun
 from counterpoint.evaluation.tables import AVERAGE, label
 
 COLOURS = {"better": "#0a7040", "worse": "#b3261e", "higher": "#1f5fa8", "lower": "#1f5fa8"}
@@ -32,11 +32,11 @@ class Plot:
     source: str
 
 
-def draw_all(cells: Sequence[Cell], results: Results) -> list[Plot]:
+def draw_all(runs: Sequence[SystemRun], results: Results) -> list[Plot]:
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         # The browser draws the text, with its own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        return [*_differences(results), *_weights(cells), *_gates(cells)]
+        return [*_differences(results), *_weights(runs), *_gates(runs)]
 
 
 def _differences(results: Results) -> Iterator[Plot]:
@@ -62,13 +62,13 @@ def _differences(results: Results) -> Iterator[Plot]:
         yield _plot(f"Difference from {results['baseline']} in {label(measure)}, with 95% intervals", figure)
 
 
-def _weights(cells: Sequence[Cell]) -> Iterator[Plot]:
-    for dataset in dict.fromkeys(cell.dataset for cell in cells):
+def _weights(runs: Sequence[SystemRun]) -> Iterator[Plot]:
+    for dataset in dict.fromkeys(run.dataset for run in runs):
         figure, axes = _figure(3)
-        for cell in (cell for cell in cells if cell.dataset is dataset):
-            if means := by_step(cell, "weight"):
+        for run in (run for run in runs if run.dataset is dataset):
+            if means := by_step(run, "weight"):
                 axes.plot(
-                    list(means), [own.value for own in means.values()], ".-", label=_name(cell.system.name)
+                    list(means), [own.value for own in means.values()], ".-", label=_name(run.system.name)
                 )
                 lows, highs = (
                     np.array([vars(own)[key] for own in means.values()], float) for key in ("low", "high")
@@ -81,16 +81,14 @@ def _weights(cells: Sequence[Cell]) -> Iterator[Plot]:
             yield _plot(f"The weight by step on {dataset.name}, with 95% intervals", figure)
 
 
-def _gates(cells: Sequence[Cell]) -> Iterator[Plot]:
+def _gates(runs: Sequence[SystemRun]) -> Iterator[Plot]:
     figure, axes = _figure(3)
-    for cell in cells:
-        gated = [own["confidences"] for _, _, own in cell.answers() if own.get("gate_rate") is not None]
+    for run in runs:
+        gated = [own["confidences"] for _, _, own in run.answers() if own.get("gate_rate") is not None]
         if gated:
             counts = np.sum(gated, axis=0)
             shares = np.append(0, counts.cumsum() / counts.sum()) * 100
-            axes.plot(
-                np.linspace(0, 1, len(shares)), shares, label=_name(cell.dataset.name, cell.system.name)
-            )
+            axes.plot(np.linspace(0, 1, len(shares)), shares, label=_name(run.dataset.name, run.system.name))
     if axes.lines:
         axes.set(xlabel="threshold", ylabel="tokens with the gate open, %")
         axes.legend(frameon=False)

@@ -20,10 +20,11 @@ from counterpoint.datasets.source import CSV_SUFFIXES, XLSX_SUFFIXES
 from counterpoint.datasets.tables import read_csv, read_xlsx
 from counterpoint.errors import InputError, warn
 from counterpoint.evaluation import intervals
-from counterpoint.evaluation.report import ROWS_FILE
+from counterpoint.evaluation.exports import spreadsheet_csv
+from counterpoint.evaluation.records import ROWS_FILE
 from counterpoint.evaluation.results import FORMAT_VERSION, NO_DIFFERENCE
-from counterpoint.evaluation.tables import spreadsheet_csv
 
+SHEET_VERSION = 1
 KEY_FILE = "sheet-key.json"
 WIDTHS = {"item": 14, "question": 35, "context": 50, "answer_a": 50, "answer_b": 50, "better": 10}
 MAX_CELL = 32_767
@@ -36,19 +37,21 @@ def export_sheet(folder: Path, output: Path, items: int | None = None, seed: int
     """Pairs each system's answers with the baseline's. The key stays in `folder`. Returns the count."""
     if output.suffix.lower() not in (".csv", ".xlsx") or output.exists():
         raise InputError(f"The sheet must be a new .xlsx or .csv file, not {output}.")
-    baseline = read_versioned(folder / "results.json", FORMAT_VERSION)["baseline"]
+    results = read_versioned(folder / "results.json", FORMAT_VERSION)
+    baselines = {entry["dataset"]: entry.get("baseline", results["baseline"]) for entry in results["results"]}
     pairs = [
         (row, name)
         for row in Journal(folder / ROWS_FILE)
         for name, own in row["systems"].items()
-        if name != baseline and row["task"] != "choice"
-        if None not in (own["answer"], row["systems"][baseline]["answer"])
+        if name != baselines[row["dataset"]] and row["task"] != "choice"
+        if None not in (own["answer"], row["systems"][baselines[row["dataset"]]]["answer"])
     ]
     if not pairs:
         raise InputError(f"{folder} has no written answers of two systems to compare.")
     generator = random.Random(seed)
     key, lines = _read_key(folder) if (folder / KEY_FILE).exists() else {}, [list(WIDTHS)]
     for row, name in generator.sample(pairs, min(items or len(pairs), len(pairs))):
+        baseline = baselines[row["dataset"]]
         sides = generator.sample([name, baseline], 2)
         answers = [row["systems"][side]["answer"].strip() for side in sides]
         entry = {"dataset": row["dataset"], "id": row["id"], "system": name, "baseline": baseline}
@@ -59,7 +62,7 @@ def export_sheet(folder: Path, output: Path, items: int | None = None, seed: int
         code = f"item-{digest([entry, answers])[:10]}"
         key[code] = entry
         lines.append([code, row["question"], row["context"], *answers, ""])
-    write_json(folder / KEY_FILE, {"format_version": FORMAT_VERSION, "items": key})
+    write_json(folder / KEY_FILE, {"format_version": SHEET_VERSION, "items": key})
     if output.suffix.lower() == ".csv":
         write_text(output, spreadsheet_csv(lines))
     else:
@@ -89,7 +92,7 @@ def _write_workbook(path: Path, lines: Sequence[Sequence[str]]) -> None:
 def _read_key(folder: Path) -> dict[str, Any]:
     if not (folder / KEY_FILE).exists():
         raise InputError(f"{folder} has no {KEY_FILE}. Give the folder that `counterpoint sheet` was run on.")
-    items = read_versioned(folder / KEY_FILE, FORMAT_VERSION)["items"]
+    items = read_versioned(folder / KEY_FILE, SHEET_VERSION)["items"]
     return {code: {"pair": code} | entry for code, entry in items.items()}
 
 
@@ -107,7 +110,7 @@ def read_ratings(folder: Path, sheets: Sequence[Path], encoding: str = "utf-8") 
     for pair, own in sorted(votes.items()):
         comparisons[tuple(pairs[pair][name] for name in ("dataset", "system", "baseline"))].append(own)
     record = {
-        "format_version": FORMAT_VERSION,
+        "format_version": SHEET_VERSION,
         "raters": len(sheets),
         "results": [
             dict(zip(("dataset", "system", "baseline"), names, strict=True)) | _tally(items)

@@ -1,8 +1,10 @@
-"""Turns cells into the record that `results.json` holds, and from which every table is made."""
+"""Turns measured runs into the record that `results.json` holds, and from which every table is made.
+
+An entry is one system's figures on one data set. docs/evaluation.md lists its fields.
+"""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -10,58 +12,45 @@ from counterpoint.errors import InputError
 from counterpoint.evaluation.config import Comparison
 from counterpoint.evaluation.intervals import Estimate, combined
 from counterpoint.evaluation.measures.diagnostics import RHO, by_step
-from counterpoint.evaluation.runs import Cell, Dataset, Metric, Preference
+from counterpoint.evaluation.measures.scored import BITS_PER_BYTE
+from counterpoint.evaluation.runs import Dataset, Metric, Preference, SystemRun, group_by_dataset
+from counterpoint.methods.syntax import read_spec, split_spec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+RESULTS_FILE = "results.json"
 MAX_GROUPS = 200
 NO_DIFFERENCE = "no clear difference"
+NO_VERDICT = "no verdict"
+# These generate through a mask, and give the tokens outside it scores that mean nothing.
+NO_LIKELIHOOD = {"dola", "lgcd", "cd"}
 Results = dict[str, Any]
-Differences = dict[Metric, Estimate]
+Entry = dict[str, Any]
 
 
-@dataclass
-class Figures:
-    estimates: dict[Metric, Estimate] = field(default_factory=dict)
-    differences: Differences = field(default_factory=dict)
-    also_against: dict[str, Differences] = field(default_factory=dict)
-
-    def record(self) -> dict[str, Any]:
-        values = self.estimates.items()
-        return {
-            "metrics": {metric.name: own.value for metric, own in values if not metric.diagnostic},
-            "diagnostics": {metric.name: own.value for metric, own in values if metric.diagnostic},
-            "intervals": {metric.name: vars(own) for metric, own in values},
-            "differences": _with_verdicts(self.differences),
-            "also_against": {name: _with_verdicts(own) for name, own in self.also_against.items()},
-        }
-
-
-def _with_verdicts(differences: Differences) -> dict[str, Any]:
-    return {metric.name: vars(own) | {"verdict": verdict(metric, own)} for metric, own in differences.items()}
-
-
-def verdict(metric: Metric, difference: Estimate) -> str:
+def verdict(better: int, difference: Estimate) -> str:
+    """A word for a difference. `better` is the metric's: 1, -1, or 0 if neither side is known to be."""
     if not difference.sign:
         return NO_DIFFERENCE
-    if metric.better:
-        return "better" if difference.sign == metric.better else "worse"
+    if better:
+        return "better" if difference.sign == better else "worse"
     return "higher" if difference.sign > 0 else "lower"
 
 
 def check_comparison(datasets: Sequence[Dataset], comparison: Comparison) -> None:
-    names = [dataset.name for dataset in datasets]
+    """Refuses a column to group by, or a data set for sensitivity, that does not exist."""
     for column in comparison.group_by:
-        if not any(groups(dataset, column) for dataset in datasets):
+        if not any(_groups(dataset, column) for dataset in datasets):
             known = dict.fromkeys(name for dataset in datasets for row in dataset.rows for name in row.cells)
             raise InputError(
                 f"There is no column {column!r} to group by. The columns are: {', '.join(known)}."
             )
+    names = [dataset.name for dataset in datasets]
     chosen = [comparison.conflicting, comparison.agreeing]
     if any(chosen) and not all(name in names for name in chosen):
         raise InputError(f"--conflicting and --agreeing each name one of the data sets: {', '.join(names)}.")
 
 
-def groups(dataset: Dataset, column: str) -> dict[str, list[int]]:
+def _groups(dataset: Dataset, column: str) -> dict[str, list[int]]:
     labels = [row.label(column) for row in dataset.rows]
     found = defaultdict(list)
     if any(label is not None for label in labels):
@@ -74,117 +63,193 @@ def groups(dataset: Dataset, column: str) -> dict[str, list[int]]:
     return dict(sorted(found.items()))
 
 
-def summarise(cells: Sequence[Cell], baseline: str, comparison: Comparison) -> Results:
-    further = [cell for cell in cells if cell.system.name in comparison.also_against]
-    figures = {cell: _figures(cell, range(len(cell.dataset.rows)), further) for cell in cells}
-    metrics = dict.fromkeys(metric for cell in cells for metric in cell.columns)
+class _DatasetTable:
+    """The runs on one data set. Each figure covers the same rows for all of them."""
+
+    def __init__(self, runs: Sequence[SystemRun], comparison: Comparison) -> None:
+        self._comparison = comparison
+        self._further = [run for run in runs if run.system.is_called(*comparison.also_against)]
+        # A system that failed on every row has no figures, and leaves the others theirs.
+        answered = [{index for index, _, _ in run.answers()} for run in runs]
+        self._compared = set.intersection(*filter(None, answered)) if any(answered) else set()
+        self._scored: dict[Metric, set[int]] = {}
+        for run in runs:
+            for metric, column in run.columns.items():
+                self._scored[metric] = self._scored.get(metric, self._compared) & column.rows
+
+    def entry(self, run: SystemRun) -> Entry:
+        done = [prediction for _, _, prediction in run.answers()]
+        errors = [prediction["error"] for prediction in run.predictions if prediction.get("error")]
+        timed = [prediction for prediction in done if "seconds" in prediction]
+        seconds = sum(prediction["seconds"] for prediction in timed)
+        tokens = sum(prediction["tokens"] for prediction in timed)
+        return {
+            "dataset": run.dataset.name,
+            "task": run.dataset.task,
+            "system": run.system.name,
+            "model": run.system.model,
+            "method": run.system.method,
+            "settings": run.settings,
+            "baseline": (run.baseline or run).system.name,
+            "earlier": run.earlier_settings is not None,
+            "rows": len(run.predictions),
+            "compared": len(self._compared),
+            "failed": len(errors),
+            "first_error": errors[0] if errors else None,
+            "cut_off": sum(prediction.get("finish_reason") == "length" for prediction in done),
+            "without_context": sum(bool(prediction.get("without_context")) for prediction in done),
+            "unparsed": dict(run.unparsed),
+            "tokens_per_second": tokens / seconds if seconds else None,
+            "predictions": run.file,
+            **self._figures(run, range(len(run.predictions))),
+            "divergence_by_step": [vars(step) for step in by_step(run, "divergence").values()],
+            "groups": [
+                {"column": column, "value": value, "rows": len(rows), **self._figures(run, rows)}
+                for column in self._comparison.group_by
+                for value, rows in _groups(run.dataset, column).items()
+            ],
+        }
+
+    def _figures(self, run: SystemRun, rows: Sequence[int]) -> Entry:
+        scored = {metric: [row for row in rows if row in self._scored[metric]] for metric in run.columns}
+        scored = {metric: positions for metric, positions in scored.items() if positions}
+        estimates = {metric: run.columns[metric].estimate(metric, scored[metric]) for metric in scored}
+        others = [other for other in self._further if other is not run]
+        return {
+            **_values({metric: estimate for metric, estimate in estimates.items() if estimate}),
+            "differences": _differences(run, run.baseline, scored) if run.baseline else {},
+            "also_against": {other.system.name: _differences(run, other, scored) for other in others},
+            "compared": len(self._compared.intersection(rows)),
+        }
+
+
+def _values(estimates: Mapping[Metric, Estimate]) -> Entry:
+    return {
+        "metrics": {metric.name: e.value for metric, e in estimates.items() if not metric.diagnostic},
+        "diagnostics": {metric.name: e.value for metric, e in estimates.items() if metric.diagnostic},
+        "intervals": {metric.name: vars(estimate) for metric, estimate in estimates.items()},
+    }
+
+
+def _differences(run: SystemRun, other: SystemRun, scored: Mapping[Metric, Sequence[int]]) -> Entry:
+    differences = {}
+    for metric, rows in scored.items():
+        column = run.columns[metric]
+        # The judge has compared each system with the baseline alone.
+        if metric not in other.columns or (isinstance(column, Preference) and other is not run.baseline):
+            continue
+        if difference := column.difference(metric, other.columns[metric], rows):
+            differences[metric.name] = vars(difference) | {"verdict": verdict(metric.better, difference)}
+    return differences
+
+
+def entries_of(runs: Sequence[SystemRun], comparison: Comparison) -> list[Entry]:
+    """One entry for each run, with its figures and its differences from the baseline."""
+    tables = {dataset: _DatasetTable(group, comparison) for dataset, group in group_by_dataset(runs).items()}
+    return [tables[run.dataset].entry(run) for run in runs]
+
+
+def summarise(entries: list[Entry], metrics: Sequence[Metric], comparison: Comparison) -> Results:
+    """The whole record: the entries, their averages over data sets, and the metrics that they use."""
+    _withhold_verdicts(entries)
+    used = {name for entry in entries for name in entry["intervals"]}
+    by_name = {metric.name: metric for metric in metrics if metric.name in used}
+    metrics = sorted(by_name.values(), key=lambda metric: metric.diagnostic)
+    latest = [entry for entry in entries if not entry.get("replaced")]
     return {
         "format_version": FORMAT_VERSION,
         "counterpoint": version("counterpoint"),
-        "baseline": baseline,
-        "measures": {metric.name: vars(metric) for metric in sorted(metrics, key=lambda own: own.diagnostic)},
-        "results": [_result(cell, figures[cell], comparison, further) for cell in cells],
-        "averages": _averages(figures),
-        "sensitivity": _sensitivity(figures, comparison),
+        "baseline": entries[-1]["baseline"],
+        "measures": {metric.name: vars(metric) for metric in metrics},
+        "results": entries,
+        "averages": _averages(latest, metrics),
+        "sensitivity": _sensitivity(latest, comparison),
     }
 
 
-def _figures(cell: Cell, rows: Sequence[int], further: Sequence[Cell]) -> Figures:
-    estimates = {metric: column.estimate(metric, rows) for metric, column in cell.columns.items()}
-    return Figures(
-        {metric: own for metric, own in estimates.items() if own},
-        _differences(cell, cell.baseline, rows) if cell.baseline else {},
-        {
-            other.system.name: _differences(cell, other, rows)
-            for other in further
-            if other.dataset is cell.dataset and other is not cell
-        },
-    )
+def method_names(spec: str) -> set[str]:
+    """The names of the methods in a spec, which need not be loaded."""
+    return {read_spec(part)[0] for part in split_spec(spec)}
 
 
-def _differences(cell: Cell, other: Cell, rows: Sequence[int]) -> Differences:
-    # The judge has compared each system with the baseline alone.
-    shared = (
-        metric
-        for metric, column in cell.columns.items()
-        if metric in other.columns and (other is cell.baseline or not isinstance(column, Preference))
-    )
-    found = {
-        metric: cell.columns[metric].difference(metric, other.columns[metric], rows) for metric in shared
-    }
-    return {metric: own for metric, own in found.items() if own}
+def _gives_likelihoods(entry: Entry) -> bool:
+    names = method_names(entry["method"])
+    return names == {"plain"} or not (names & NO_LIKELIHOOD or "mask_floor" in entry["settings"])
 
 
-def _result(cell: Cell, figures: Figures, comparison: Comparison, further: Sequence[Cell]) -> dict[str, Any]:
-    done = [prediction for _, _, prediction in cell.answers()]
-    errors = [prediction["error"] for prediction in cell.predictions if prediction.get("error")]
-    timed = [prediction for prediction in done if "seconds" in prediction]
-    seconds = sum(prediction["seconds"] for prediction in timed)
-    return {
-        "dataset": cell.dataset.name,
-        "task": cell.dataset.task,
-        "system": cell.system.name,
-        "model": cell.system.model,
-        "method": cell.system.method,
-        "rows": len(cell.predictions),
-        "failed": len(errors),
-        "first_error": errors[0] if errors else None,
-        "cut_off": sum(prediction.get("finish_reason") == "length" for prediction in done),
-        "unparsed": dict(cell.unparsed),
-        "tokens_per_second": sum(prediction["tokens"] for prediction in timed) / seconds if seconds else None,
-        "predictions": cell.file,
-        **figures.record(),
-        "divergence_by_step": [vars(own) for own in by_step(cell, "divergence").values()],
-        "groups": [
-            {"column": column, "value": value, "rows": len(rows), **_figures(cell, rows, further).record()}
-            for column in comparison.group_by
-            for value, rows in groups(cell.dataset, column).items()
-        ],
-    }
+def _withhold_verdicts(entries: Sequence[Entry]) -> None:
+    """Bits per byte cannot rank a system whose scores are not likelihoods."""
+    sound = {(entry["dataset"], entry["system"]) for entry in entries if _gives_likelihoods(entry)}
+    for entry in entries:
+        for figures in (entry, *entry["groups"]):
+            for other, differences in [
+                (entry["baseline"], figures["differences"]),
+                *figures["also_against"].items(),
+            ]:
+                pair = {(entry["dataset"], entry["system"]), (entry["dataset"], other)}
+                if BITS_PER_BYTE.name in differences and not pair <= sound:
+                    differences[BITS_PER_BYTE.name]["verdict"] = NO_VERDICT
 
 
-def _averages(figures: dict[Cell, Figures]) -> list[dict[str, Any]]:
+def _estimate(stored: Mapping[str, Any]) -> Estimate:
+    return Estimate(stored["value"], stored["low"], stored["high"], stored["rows"])
+
+
+def _averages(entries: Sequence[Entry], metrics: Sequence[Metric]) -> list[Entry]:
     """Each data set counts alike. A system lacking a figure that another has gets no average of it."""
-    holders = defaultdict(set)
-    for cell, own in figures.items():
-        for metric in own.estimates:
-            holders[metric].add(cell.dataset)
+    datasets = {
+        metric: {entry["dataset"] for entry in entries if metric.name in entry["intervals"]}
+        for metric in metrics
+    }
 
-    def averaged(tables: list[dict[Metric, Estimate]]) -> dict[Metric, Estimate]:
-        found = {metric: [table[metric] for table in tables if metric in table] for metric in holders}
-        whole = {metric: own for metric, own in found.items() if len(own) == len(holders[metric]) > 1}
-        return {metric: combined([(1 / len(own), item) for item in own]) for metric, own in whole.items()}
+    def averaged(tables: Sequence[Entry]) -> dict[Metric, Estimate]:
+        found = {}
+        for metric in metrics:
+            parts = [_estimate(table[metric.name]) for table in tables if metric.name in table]
+            if len(parts) == len(datasets[metric]) > 1:
+                found[metric] = combined([(1 / len(parts), part) for part in parts])
+        return found
+
+    def averaged_differences(tables: Sequence[Entry]) -> Entry:
+        found = {}
+        for metric, difference in averaged(tables).items():
+            withheld = any(table.get(metric.name, {}).get("verdict") == NO_VERDICT for table in tables)
+            word = NO_VERDICT if withheld else verdict(metric.better, difference)
+            found[metric.name] = vars(difference) | {"verdict": word}
+        return found
 
     averages = []
-    for name in dict.fromkeys(cell.system.name for cell in figures):
-        mine = [own for cell, own in figures.items() if cell.system.name == name]
-        average = Figures(
-            averaged([own.estimates for own in mine]),
-            averaged([own.differences for own in mine]),
-            {other: averaged([own.also_against[other] for own in mine]) for other in mine[0].also_against},
-        )
-        if average.estimates:
-            averages.append({"system": name, **average.record()})
+    for system in dict.fromkeys(entry["system"] for entry in entries):
+        its = [entry for entry in entries if entry["system"] == system]
+        baseline = its[-1]["baseline"]
+        if estimates := averaged([entry["intervals"] for entry in its]):
+            differences = [entry["differences"] for entry in its if entry["baseline"] == baseline]
+            further = {
+                other: averaged_differences([entry["also_against"].get(other, {}) for entry in its])
+                for other in its[-1]["also_against"]
+            }
+            average = {"system": system, "baseline": baseline, **_values(estimates)}
+            averages.append(
+                average | {"differences": averaged_differences(differences), "also_against": further}
+            )
     return averages
 
 
-def _sensitivity(figures: dict[Cell, Figures], comparison: Comparison) -> list[dict[str, Any]]:
+def _sensitivity(entries: Sequence[Entry], comparison: Comparison) -> list[Entry]:
     """The rank correlation on agreeing contexts, less that on conflicting ones."""
-    names = list(dict.fromkeys(cell.dataset.name for cell in figures))
+    names = list(dict.fromkeys(entry["dataset"] for entry in entries))
 
     def only(*words: str) -> str | None:
         fitting = [name for name in names if any(word in name.lower() for word in words)]
         return fitting[0] if len(fitting) == 1 else None
 
-    conflicting, agreeing = (
-        comparison.conflicting or only("swap"),
-        comparison.agreeing or only("synth", "agree"),
-    )
-    rhos = {(cell.system.name, cell.dataset.name): own.estimates.get(RHO) for cell, own in figures.items()}
+    conflicting = comparison.conflicting or only("swap")
+    agreeing = comparison.agreeing or only("synth", "agree")
+    rhos = {(entry["system"], entry["dataset"]): entry["intervals"].get(RHO.name) for entry in entries}
     gaps = []
     for system in dict.fromkeys(name for name, _ in rhos):
-        low, high = rhos.get((system, conflicting or "")), rhos.get((system, agreeing or ""))
+        low, high = rhos.get((system, conflicting)), rhos.get((system, agreeing))
         if low and high and conflicting != agreeing:
-            gap = combined([(1, high), (-1, low)])
+            gap = combined([(1, _estimate(high)), (-1, _estimate(low))])
             gaps.append({"system": system, "conflicting": conflicting, "agreeing": agreeing, **vars(gap)})
     return gaps

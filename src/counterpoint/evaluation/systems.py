@@ -14,10 +14,12 @@ from counterpoint.batch.cluster import Answer, Assignment, Cluster
 from counterpoint.batch.identity import digest, method_identity, model_identity, weights_identity
 from counterpoint.errors import InputError
 from counterpoint.evaluation.config import Evaluation, System
-from counterpoint.evaluation.merging import check_mergekit, merged_model
+from counterpoint.evaluation.merging import check_merge, merged_model
+from counterpoint.evaluation.results import method_names
 from counterpoint.llm import LLM
-from counterpoint.methods import LGCD, Plain, load_methods, parse_method
+from counterpoint.methods import LGCD, load_methods, parse_method
 from counterpoint.methods.combined import parts_of
+from counterpoint.methods.released import released_spec, with_released_defaults
 from counterpoint.planning.planner import outline_branches
 
 # Drafts would make methods ask different things of one text, and most of a batch only waits for its leaders.
@@ -28,10 +30,14 @@ TOGETHER: dict[str, Any] = {
     "max_batch": 192,
     "compact_weights": False,
 }
+_CONTROL_OPTIONS = ("plausibility", "threshold", "alpha", "beta", "candidates")
 
 
-def ready_systems(evaluation: Evaluation) -> tuple[list[System], System]:
-    """The systems to run, and the baseline among them. Raises for a method or model that does not exist."""
+def ready_systems(evaluation: Evaluation, *, released_defaults: bool) -> list[System]:
+    """The systems to run, with their controls. Raises for a method or a model that does not exist.
+
+    With `released_defaults`, each method means what it did in format 1 of the output folder.
+    """
     for path in evaluation.comparison.method_files:
         load_methods(path)
     systems = with_controls(evaluation.systems)
@@ -39,14 +45,21 @@ def ready_systems(evaluation: Evaluation) -> tuple[list[System], System]:
         identity(system)
         loading_for([system.method], system.loading)
         if system.merge:
-            check_mergekit()
-    for name in evaluation.comparison.also_against:
-        find_baseline(systems, name)
-    return systems, find_baseline(systems, evaluation.comparison.baseline)
+            check_merge(system.merge)
+    return list(map(under_released_defaults, systems)) if released_defaults else systems
+
+
+def under_released_defaults(system: System) -> System:
+    """The system as format 1 ran it. If its spec means something else today, its name says what ran."""
+    method = parse_method(system.method)
+    released = with_released_defaults(method, sampling=bool(system.options.get("temperature")))
+    spec = system.method if released == method else str(released)
+    name = spec if system.name == system.method else system.name
+    return system.model_copy(update={"name": name, "released_method": spec})
 
 
 def with_controls(systems: Sequence[System]) -> list[System]:
-    """Adds LGCD's sharpening control wherever the comparison lacks it."""
+    """Adds LGCD's control, `lgcd:base=self` with the same options, wherever the comparison lacks it."""
 
     def behaviour(system: System) -> object:
         return system.model_dump(exclude={"name", "method"}), parse_method(system.method)
@@ -54,37 +67,38 @@ def with_controls(systems: Sequence[System]) -> list[System]:
     complete = list(systems)
     for system in systems:
         *context, method = parts_of(parse_method(system.method))
-        if isinstance(method, LGCD):
-            kept = {
-                name: getattr(method, name)
-                for name in ("plausibility", "threshold", "alpha", "beta", "candidates")
-            }
-            spec = " + ".join(map(str, [*context, LGCD(base="self", **kept)]))
-            name = spec if system.name == system.method else f"{system.name} control"
-            control = system.model_copy(update={"name": name, "method": spec})
-            if behaviour(control) not in map(behaviour, complete):
-                taken = any(own.name == name for own in complete)
-                complete.append(
-                    control.model_copy(update={"name": f"{system.name} control"}) if taken else control
-                )
+        if not isinstance(method, LGCD):
+            continue
+        shared = {name: getattr(method, name) for name in _CONTROL_OPTIONS}
+        spec = " + ".join(map(str, [*context, LGCD(base="self", **shared)]))
+        named_by_spec = system.name == system.method and all(other.name != spec for other in complete)
+        name = spec if named_by_spec else f"{system.name} control"
+        control = system.model_copy(update={"name": name, "method": spec})
+        if behaviour(control) not in map(behaviour, complete):
+            complete.append(control)
     return complete
 
 
 def find_baseline(systems: Sequence[System], name: str | None) -> System:
+    """The system with that name. With no name: the first plain one, or else the first."""
     if name is None:
-        plain = (own for own in systems if isinstance(parse_method(own.method), Plain) and not own.merge)
-        return next(plain, systems[0])
-    if found := next((system for system in systems if system.name == name), None):
-        return found
-    raise InputError(
-        f"The baseline {name!r} is not among the systems: {', '.join(own.name for own in systems)}."
-    )
+        plain = [
+            system for system in systems if method_names(system.method) == {"plain"} and not system.merge
+        ]
+        return (plain or systems)[0]
+    for system in systems:
+        if system.is_called(name):
+            return system
+    names = ", ".join(system.name for system in systems)
+    raise InputError(f"The baseline {name!r} is not among the systems: {names}.")
 
 
 def identity(system: System) -> dict[str, Any]:
     """All that decides a system's predictions, besides what it is asked."""
     merge = system.merge and system.merge.model_dump() | {"base": weights_identity(system.merge.base)}
     method = method_identity(parse_method(system.method))
+    if system.released_method:
+        method["spec"] = released_spec(parse_method(system.method))
     found = {"model": model_identity(system.model, system.loading), "method": method}
     return found | ({"merge": merge} if merge else {})
 
@@ -104,6 +118,7 @@ def by_models(systems: Sequence[System]) -> list[list[System]]:
 
 
 def in_loading_order(systems: Sequence[System]) -> list[System]:
+    """The systems in an order that loads each model once."""
     return [system for group in by_models(systems) for system in group]
 
 
@@ -123,9 +138,9 @@ class Stage:
     _llm: LLM | None = None
 
     def ask(self, systems: Sequence[System], answer: Answer, items: Sequence[Any]) -> Iterator[Any]:
-        """The systems share their models."""
+        """Calls `answer(llm, items)` here or on the cluster, with the models that `systems` share."""
         if self.cluster:
-            specs = [system.method for system in systems]
+            specs = [system.spec for system in systems]
             return self.cluster.spread(Assignment(*self._arguments(systems[0]), specs, answer), items)
         return iter(answer(self.load(systems[0]), items))
 
@@ -141,6 +156,7 @@ class Stage:
         return model, loading
 
     def load(self, system: System) -> LLM:
+        """The system's model, with no prefix cached. It is loaded unless it is the one already held."""
         if self._llm is None or self._models != _models_of(system):
             self.clear()
             model, loading = self._arguments(system)
@@ -150,5 +166,7 @@ class Stage:
         return self._llm
 
     def clear(self) -> None:
-        self._llm = None
-        gc.collect()
+        """Frees the models."""
+        if self._llm is not None:
+            self._llm = None
+            gc.collect()

@@ -1,26 +1,23 @@
 """A data set's task, and what each system is asked for each of its rows."""
 
-import sys
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any
 
 from counterpoint.batch.identity import digest
-from counterpoint.datasets.columns import OPTION_FIELDS
 from counterpoint.datasets.rows import Row
-from counterpoint.datasets.source import Source
-from counterpoint.errors import InputError, warn
-from counterpoint.evaluation.choices import Pool, choice_query, pick_examples, with_right_choices
-from counterpoint.evaluation.config import DataSettings, Prompting, System, TaskName
+from counterpoint.errors import InputError
+from counterpoint.evaluation.choices import ExamplePool, choice_query
+from counterpoint.evaluation.config import DataSettings, Prompting, System
 from counterpoint.evaluation.runs import Dataset
-from counterpoint.methods import parse_method
-from counterpoint.planning.planner import check_request, check_scores
+from counterpoint.methods import Combined, Method, Plain, parse_method
+from counterpoint.planning.planner import check_request, check_scores, needs_context, outline_branches
+from counterpoint.prompts.context import RequestContext
 from counterpoint.prompts.templates import find_template
 from counterpoint.request import Query, Request
 
+# The tasks that generate, with the papers' limits. A chat model writes whole sentences, and gets more room.
 MAX_TOKENS: dict[str, int] = {"qa": 32, "summary": 100, "open": 256, "long": 2048}
+CHAT_MAX_TOKENS: dict[str, int] = {"qa": 1024, "summary": 1024, "open": 1024, "long": 4096}
 DEFAULT_SHOTS = 5
 SCORING_OPTIONS = ("truncate", "chat_template_kwargs")
 
@@ -30,6 +27,8 @@ class WholeText:
     """Text to score from its start, in as many windows as it needs."""
 
     text: str
+    method: str | None = None
+    """Takes the place of the system's."""
 
 
 Ask = Request | Query | WholeText
@@ -37,47 +36,46 @@ Ask = Request | Query | WholeText
 
 @dataclass(frozen=True)
 class Task:
+    """A data set, with all that is needed to put its rows to a system."""
+
     dataset: Dataset
     settings: DataSettings
-    examples: Pool
+    examples: ExamplePool
 
     def asks(self, system: System) -> list[Ask | str]:
-        """For each row, what to ask, or why it cannot be asked."""
-        own = {name: getattr(system, name) for name in Prompting.model_fields}
-        prompting = self.settings.model_copy(
-            update={key: value for key, value in own.items() if value is not None}
-        )
-        method = parse_method(system.method)
+        """For each row, what to ask, or why it cannot be asked. Raises if the system can run no row."""
+        overrides = system.model_dump(include=set(Prompting.model_fields), exclude_none=True)
+        prompting = self.settings.model_copy(update=overrides)
+        method = parse_method(system.spec)
         if self.dataset.task not in MAX_TOKENS:
             check_scores(method)
         asks: list[Ask | str] = []
         for row in self.dataset.rows:
             try:
-                ask = row.error or self._ask(row, system, prompting)
-                if not isinstance(ask, str):
-                    request = ask.request if isinstance(ask, Query) else ask
-                    check_request(
-                        replace(
-                            request if isinstance(request, Request) else Request(prompt=""), method=method
-                        )
-                    )
-                asks.append(ask)
+                asks.append(row.error or self._ask(row, system, prompting))
             except InputError as error:
                 asks.append(f"{row.place}: {error}")
-        if all(isinstance(ask, str) for ask in asks):
-            raise InputError(f"The system {system.name} can run no row of {self.dataset.name}. {asks[0]}")
-        return asks
+
+        rows = self.dataset.rows
+        checked = [_checked(ask, row, method) for ask, row in zip(asks, rows, strict=True)]
+        if all(isinstance(ask, str) for ask in checked):
+            raise InputError(f"The system {system.name} can run no row of {self.dataset.name}. {checked[0]}")
+        if not needs_context(outline_branches(method)):
+            return checked
+        # As on the server, a row with no context runs without the context method.
+        stand_in = method.recall if isinstance(method, Combined) else Plain()
+        for index, ask in enumerate(asks):
+            if isinstance(checked[index], str) and not isinstance(ask, str):
+                checked[index] = _checked(_under(ask, stand_in), rows[index], stand_in)
+        return checked
 
     def _ask(self, row: Row, system: System, prompting: DataSettings) -> Ask:
         task = self.dataset.task
         options = {name: value for name, value in system.options.items() if name in SCORING_OPTIONS}
         if task == "choice":
-            shots = (
-                (DEFAULT_SHOTS if self.examples.rows else 0) if prompting.shots is None else prompting.shots
-            )
-            query = choice_query(
-                row, pick_examples(row, self.examples, shots), prompting, prompting.by_letter
-            )
+            default_shots = DEFAULT_SHOTS if self.examples.rows else 0
+            examples = self.examples.pick(row, default_shots if prompting.shots is None else prompting.shots)
+            query = choice_query(row, examples, prompting, prompting.by_letter)
             return replace(query, request=replace(query.request, **options))
         if task == "likelihood":
             return _likelihood(row, prompting, options)
@@ -86,10 +84,33 @@ class Task:
         if options.get("temperature"):
             # One seed for all would give every row the same noise.
             options["seed"] = int(digest([options.get("seed", 0), str(row.id)]), 16)
-        if task == "qa" and not (row.answers or row.reference):
-            raise InputError("it has no answer to compare with.")
+        if task == "qa" and not (row.answers or row.reference or row.unanswerable):
+            raise InputError("it has no answer to compare with. If the right reply is to decline, write [].")
         request = _worded(row, task, prompting, options)
-        return request.without_context() if prompting.no_context else request
+        return RequestContext(request).without() if prompting.no_context else request
+
+
+def request_of(ask: Ask) -> Request:
+    """The request inside an ask. A whole text has an empty one."""
+    if isinstance(ask, WholeText):
+        return Request(prompt="")
+    return ask.request if isinstance(ask, Query) else ask
+
+
+def _checked(ask: Ask | str, row: Row, method: Method) -> Ask | str:
+    """The ask, or why no model could run it under `method`."""
+    try:
+        if not isinstance(ask, str):
+            check_request(replace(request_of(ask), method=method))
+    except InputError as error:
+        return f"{row.place}: {error}"
+    return ask
+
+
+def _under(ask: Ask, method: Method) -> Ask:
+    if isinstance(ask, Query):
+        return replace(ask, request=replace(ask.request, method=str(method)))
+    return replace(ask, method=str(method))
 
 
 def _worded(row: Row, task: str, prompting: Prompting, options: dict[str, Any]) -> Request:
@@ -115,87 +136,16 @@ def _worded(row: Row, task: str, prompting: Prompting, options: dict[str, Any]) 
 
 
 def given_text(row: Row) -> str:
+    """The text that a likelihood task scores."""
     return row.text or row.reference or ""
 
 
 def _likelihood(row: Row, prompting: Prompting, options: dict[str, Any]) -> Ask:
-    if not (text := given_text(row)):
+    text = given_text(row)
+    if not text:
         raise InputError("it has no text to score.")
     if row.prompt or row.messages or row.question or (row.context and not prompting.no_context):
         request = _worded(row, "long" if row.question else "summary", prompting, options)
     else:
         return WholeText(text)
-    return Query(request.without_context() if prompting.no_context else request, [text])
-
-
-def load_task(settings: DataSettings) -> Task:
-    # The systems set the options, so a column that shares an option's name is the user's own.
-    reading = replace(settings.reading, columns=dict.fromkeys(OPTION_FIELDS, "") | settings.columns)
-    source = Source(settings.path, reading)
-    stop = settings.limit and settings.skip + settings.limit
-    # By id, so that every run, and every translation of a set, has the same order.
-    ordered = (
-        sorted(source.checked(), key=lambda row: digest(str(row.id)))
-        if settings.shuffle
-        else source.checked()
-    )
-    # Multiple choice needs every row, to tell how the file writes its answers.
-    rows = [row for index, row in enumerate(ordered) if not stop or index < stop or row.choices]
-    if all(row.error for row in rows):
-        raise InputError(f"No row within the limit can run. {rows[0].error}")
-    task = settings.task or Counter(_task_of(row) for row in rows if not row.error).most_common(1)[0][0]
-    examples: list[Row] = []
-    if task == "choice":
-        rows = with_right_choices(rows, settings.answer_is)
-        if settings.examples:
-            pool = list(Source(settings.examples, reading).checked())
-            examples = [row for row in with_right_choices(pool, settings.answer_is) if not row.error]
-    elif settings.examples or settings.by_letter:
-        raise InputError(f"--examples and --by-letter are for multiple choice, and {source.name} is {task}.")
-    if settings.shots and not examples:
-        raise InputError("--shots needs a file of solved questions. Give it as --examples.")
-    if not (rows := list(islice(rows, settings.skip, stop))):
-        raise InputError(f"{source.name} has no rows after the first {settings.skip}. Lower --skip.")
-    if settings.text_chars:
-        if task != "likelihood":
-            raise InputError(f"--text-chars is for likelihood, and {source.name} is {task}.")
-        rows = [replace(row, text=given_text(row)[: settings.text_chars]) for row in rows]
-    if task == "qa":
-        _warn_of_joined_answers(rows, settings)
-        _warn_of_labels(rows)
-    name = settings.name or source.stem
-    print(f"{name}: {len(rows)} rows, task {task}, with {source.describe_columns()}", file=sys.stderr)
-    return Task(Dataset(name, task, rows), settings, Pool(examples))
-
-
-def _task_of(row: Row) -> TaskName:
-    if row.choices and (row.answer is not None or not row.answers):
-        return "choice"
-    if row.answers:
-        return "qa"
-    if row.question or row.messages or row.contrast_prompt is not None:
-        return "long"
-    if row.prompt:
-        return "open"
-    return "summary" if row.context or row.reference else "likelihood"
-
-
-def _warn_of_labels(rows: Sequence[Row]) -> None:
-    listing = [row for row in rows if row.choices and row.answers]
-    if listing and not any(set(row.answers) & set(row.choices) for row in listing):
-        warn(
-            f"{listing[0].place}: the answer {listing[0].answers[0]!r} is compared as text, and is none of "
-            "the choices. If it is the right one's letter or number, pass --task choice."
-        )
-
-
-def _warn_of_joined_answers(rows: Sequence[Row], settings: DataSettings) -> None:
-    def joined(row: Row) -> bool:
-        listed = any(isinstance(value, list) for value in row.cells.values())
-        return len(row.answers) == 1 and not listed and any(mark in row.answers[0] for mark in ";\n")
-
-    if settings.list_separator == "|" and (row := next(filter(joined, rows), None)):
-        warn(
-            f"{row.place}: {row.answers[0]!r} is read as one answer. If it lists several, put | between "
-            "them, or pass --list-separator."
-        )
+    return Query(RequestContext(request).without() if prompting.no_context else request, [text])

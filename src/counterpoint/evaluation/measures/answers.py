@@ -7,9 +7,10 @@ from babel.numbers import get_decimal_symbol
 
 from counterpoint.datasets.rows import Row
 from counterpoint.evaluation.measures import squad
+from counterpoint.evaluation.measures.declining import declines
 from counterpoint.evaluation.measures.tools import Tools
 from counterpoint.evaluation.measures.words import find_locale, words
-from counterpoint.evaluation.runs import Cell, Metric, Prediction
+from counterpoint.evaluation.runs import Metric, Prediction, SystemRun
 
 MATCH = Metric("match", "match")
 EXACT = Metric("exact", "exact")
@@ -18,6 +19,8 @@ SUBSTRING = Metric("substring", "substring match")
 SQUAD_EXACT = Metric("squad_exact", "SQuAD exact")
 SQUAD_F1 = Metric("squad_f1", "SQuAD F1")
 KEPT_ORIGINAL = Metric("kept_original", "kept the original answer", better=0, diagnostic=True)
+DECLINED = Metric("declined", "declined where there is no answer")
+DECLINED_WRONGLY = Metric("declined_wrongly", "declined where there is one", better=-1, diagnostic=True)
 
 RowScore = Callable[[Row, Prediction], float | None]
 
@@ -78,6 +81,8 @@ def _best(compare: Callable[[str, str, Row], float]) -> RowScore:
     """Scores a row by its best gold, or, if it has no answer, by whether the model declined."""
 
     def score(row: Row, prediction: Prediction) -> float | None:
+        if row.unanswerable:
+            return declines(prediction["text"])
         return max((compare(prediction["text"], gold, row) for gold in _golds(row)), default=None)
 
     return score
@@ -101,17 +106,28 @@ def _kept_original(row: Row, prediction: Prediction) -> float | None:
     return any(contains(prediction["text"], original, row.language) for original in originals)
 
 
-def match(cells: Sequence[Cell], tools: Tools) -> None:
+def _declined(row: Row, prediction: Prediction) -> float | None:
+    return declines(prediction["text"]) if row.unanswerable else None
+
+
+def _declined_wrongly(row: Row, prediction: Prediction) -> float | None:
+    return None if row.unanswerable else declines(prediction["text"]) and not SCORES["match"](row, prediction)
+
+
+def match(runs: Sequence[SystemRun], tools: Tools) -> None:
     """Adds `match`, `exact` and `f1`, and the figures on swapped contexts and declining where they apply."""
-    for cell in cells:
+    for run in runs:
         for metric in (MATCH, EXACT, F1):
-            cell.add_each(metric, SCORES[metric.name])
-        cell.add_each(KEPT_ORIGINAL, _kept_original)
+            run.add_each(metric, SCORES[metric.name])
+        run.add_each(KEPT_ORIGINAL, _kept_original)
+        if any(row.unanswerable for row in run.dataset.rows):
+            run.add_each(DECLINED, _declined)
+            run.add_each(DECLINED_WRONGLY, _declined_wrongly)
 
 
-def papers_match(cells: Sequence[Cell], tools: Tools) -> None:
+def papers_match(runs: Sequence[SystemRun], tools: Tools) -> None:
     """Adds the papers' three figures: `substring`, `squad_exact` and `squad_f1`."""
-    for cell in cells:
-        cell.add_each(SUBSTRING, _as_in_papers(squad.substring))
-        cell.add_each(SQUAD_EXACT, _as_in_papers(squad.squad_exact))
-        cell.add_each(SQUAD_F1, _as_in_papers(squad.squad_f1))
+    for run in runs:
+        run.add_each(SUBSTRING, _as_in_papers(squad.substring))
+        run.add_each(SQUAD_EXACT, _as_in_papers(squad.squad_exact))
+        run.add_each(SQUAD_F1, _as_in_papers(squad.squad_f1))

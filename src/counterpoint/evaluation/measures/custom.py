@@ -1,4 +1,4 @@
-"""Users' own metrics."""
+"""Metrics that users write, given as `--metric FILE.py:FUNCTION`."""
 
 import math
 from collections import defaultdict
@@ -9,7 +9,7 @@ from typing import Any
 from counterpoint.datasets.rows import Row
 from counterpoint.errors import InputError, describe
 from counterpoint.evaluation.measures.tools import asked, source
-from counterpoint.evaluation.runs import Cell, Metric
+from counterpoint.evaluation.runs import Metric, SystemRun
 from counterpoint.user_code import import_file
 
 
@@ -28,10 +28,11 @@ class Example:
     prediction: Mapping[str, Any]
 
 
-OwnMetric = Callable[[Example], Any]
+CustomMetric = Callable[[Example], Any]
 
 
-def load_metric(spec: str) -> tuple[str, OwnMetric]:
+def load_metric(spec: str) -> tuple[str, CustomMetric]:
+    """Imports `FILE.py:FUNCTION`, and returns the function's name and the function."""
     path, _, name = spec.rpartition(":")
     function = getattr(import_file(path), name, None) if path.endswith(".py") else None
     if function is None or not callable(function):
@@ -39,20 +40,33 @@ def load_metric(spec: str) -> tuple[str, OwnMetric]:
     return name, function
 
 
-def add_own(cells: Sequence[Cell], name: str, function: OwnMetric) -> None:
-    taken = {metric.name for cell in cells for metric in cell.columns}
-    for cell in cells:
-        columns: dict[str, dict[int, float]] = defaultdict(dict)
-        for index, row, prediction in cell.answers():
+def add_custom(runs: Sequence[SystemRun], name: str, function: CustomMetric) -> None:
+    """Calls the user's function on every answer, and adds a column for each number that it returns."""
+    taken = {metric.name for run in runs for metric in run.columns}
+    columns: dict[str, dict[SystemRun, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
+    for run in runs:
+        for index, row, prediction in run.answers():
             for key, value in _values(name, function, row, prediction).items():
-                columns[key][index] = value
-        for key, values in columns.items():
-            if key in taken:
-                raise InputError(f"There is a metric named {key!r} already. Give yours another name.")
-            cell.add(Metric(key, key, better=0, fraction=False), values)
+                columns[key][run][index] = value
+    if not columns and any(any(run.answers()) for run in runs):
+        raise InputError(f"The metric {name} scored no row. Return a number for the rows that it applies to.")
+    for key, by_run in columns.items():
+        if key in taken:
+            raise InputError(f"There is a metric named {key!r} already. Give yours another name.")
+        seen = {value for values in by_run.values() for value in values.values()}
+        metric = Metric(key, key, better=0, fraction=False, bounds=_bounds(seen))
+        for run, values in by_run.items():
+            run.add(metric, values)
 
 
-def _values(name: str, function: OwnMetric, row: Row, prediction: Mapping[str, Any]) -> dict[str, float]:
+def _bounds(seen: set[float]) -> tuple[float, float] | None:
+    """The scale that a metric's values show: 0 to 1, -1 to 1, or all or nothing out of 100."""
+    if max(map(abs, seen)) <= 1:
+        return (0, 1) if min(seen) >= 0 else (-1, 1)
+    return (0, 100) if seen <= {0, 100} else None
+
+
+def _values(name: str, function: CustomMetric, row: Row, prediction: Mapping[str, Any]) -> dict[str, float]:
     text = prediction.get("text", "")
     try:
         result = function(

@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from counterpoint.errors import InputError
 from counterpoint.evaluation.measures.scorer_models import load_scorer, scorer_identity
 from counterpoint.evaluation.measures.tools import Inputs, Tools, all_inputs, source, units
-from counterpoint.evaluation.runs import Cell, Metric
+from counterpoint.evaluation.runs import Metric, SystemRun
 from counterpoint.sentences import sentences
 
 ENTAILMENT = Metric("entailment", "entailment by the source")
@@ -22,24 +22,24 @@ CLOSEST_SENTENCES = 3
 SUPPORT_LABELS = ("entailment", "entailed", "supported", "consistent")
 
 
-def entailment(cells: Sequence[Cell], tools: Tools) -> None:
+def entailment(runs: Sequence[SystemRun], tools: Tools) -> None:
     """Add the mean, over each answer's sentences, of the probability that the row's source entails them."""
-    claims: dict[Cell, dict[int, list[Inputs]]] = {cell: {} for cell in cells}
-    for cell in cells:
-        for index, row, prediction in cell.answers():
+    claims: dict[SystemRun, dict[int, list[Inputs]]] = {run: {} for run in runs}
+    for run in runs:
+        for index, row, prediction in run.answers():
             text = source(row)
             if text:
-                claims[cell][index] = [(text, claim) for claim in sentences(prediction["text"])]
+                claims[run][index] = [(text, claim) for claim in sentences(prediction["text"])]
     if not any(claims.values()):
         return
-    settings = scorer_identity("entailment", tools.scorers.entailment_model, cells)
+    settings = scorer_identity("entailment", tools.scorers.entailment_model, runs)
     settings += f" closest={CLOSEST_SENTENCES}"
     scores = tools.remembered("entailment", settings, all_inputs(claims), partial(_support, tools=tools))
-    for cell, rows in claims.items():
+    for run, rows in claims.items():
         means = {}
         for index, pairs in rows.items():
             means[index] = fmean(scores[pair] for pair in pairs) if pairs else 0.0
-        cell.add(ENTAILMENT, means)
+        run.add(ENTAILMENT, means)
 
 
 def _support(pairs: list[Inputs], tools: Tools) -> Iterator[float]:

@@ -16,7 +16,7 @@ from counterpoint.evaluation.measures.tools import (
     reference,
     source,
 )
-from counterpoint.evaluation.runs import Cell, Metric, Preference
+from counterpoint.evaluation.runs import Metric, Preference, SystemRun
 
 PREFERENCE = Metric("judge_preference", "judge's preference")
 OUTCOMES = {
@@ -56,27 +56,27 @@ ENTITIES = (
 )
 
 
-def preference(cells: Sequence[Cell], tools: Tools) -> None:
+def preference(runs: Sequence[SystemRun], tools: Tools) -> None:
     """Add the judge's preference for each system's answers over the baseline's.
 
     Each pair is shown in both orders, and is a tie unless both agree. The baseline's preference is one half.
     """
     instruction = COMPARE.format(rubric=tools.scorers.rubric, material=_MATERIAL)
-    questions: dict[Cell, dict[int, list[Inputs]]] = {}
-    for cell in cells:
-        if cell.baseline:
-            questions[cell] = {}
-            for index, row, prediction in cell.answers():
-                rival = cell.baseline.predictions[index]
+    questions: dict[SystemRun, dict[int, list[Inputs]]] = {}
+    for run in runs:
+        if run.baseline:
+            questions[run] = {}
+            for index, row, prediction in run.answers():
+                rival = run.baseline.predictions[index]
                 if not rival.get("error"):
-                    questions[cell][index] = _both_orders(instruction, row, prediction["text"], rival["text"])
+                    questions[run][index] = _both_orders(instruction, row, prediction["text"], rival["text"])
 
     replies = ask(tools, all_inputs(questions), "winner", WINNER)
-    for cell, rows in questions.items():
+    for run, rows in questions.items():
         winners = {}
         for index, pair in rows.items():
             winners[index] = tuple(one_of(replies[item], "winner", ("a", "b", "tie")) for item in pair)
-        _add_preference(cell, winners)
+        _add_preference(run, winners)
 
 
 def _both_orders(instruction: str, row: Row, ours: str, theirs: str) -> list[Inputs]:
@@ -93,41 +93,41 @@ def _both_orders(instruction: str, row: Row, ours: str, theirs: str) -> list[Inp
     ]
 
 
-def _add_preference(cell: Cell, winners: dict[int, tuple[str | None, ...]]) -> None:
-    cell.unparsed["judge"] = sum(pair.count(None) for pair in winners.values())
+def _add_preference(run: SystemRun, winners: dict[int, tuple[str | None, ...]]) -> None:
+    run.unparsed["judge"] = sum(pair.count(None) for pair in winners.values())
     readable = {index: pair for index, pair in winners.items() if None not in pair}
     if not readable:
         return
     points = {index: POINTS.get(pair, 0.5) for index, pair in readable.items()}
-    cell.columns[PREFERENCE] = Preference(points)
+    run.columns[PREFERENCE] = Preference(points)
     for outcome, metric in OUTCOMES.items():
-        cell.add(metric, {index: value == outcome for index, value in points.items()})
-    cell.add(ORDER_MATTERED, {index: pair not in POINTS for index, pair in readable.items()})
-    assert cell.baseline
-    even = {index: 0.5 for index, _, _ in cell.baseline.answers()}
-    cell.baseline.columns[PREFERENCE] = Preference(even, of_baseline=True)
+        run.add(metric, {index: value == outcome for index, value in points.items()})
+    run.add(ORDER_MATTERED, {index: pair not in POINTS for index, pair in readable.items()})
+    assert run.baseline
+    even = {index: 0.5 for index, _, _ in run.baseline.answers()}
+    run.baseline.columns[PREFERENCE] = Preference(even, of_baseline=True)
 
 
 def _listed(
-    cells: Sequence[Cell], tools: Tools, instruction: str, key: str, *, with_conversation: bool
-) -> dict[Cell, dict[int, list[str]]]:
+    runs: Sequence[SystemRun], tools: Tools, instruction: str, key: str, *, with_conversation: bool
+) -> dict[SystemRun, dict[int, list[str]]]:
     """What the judge lists for each answer. An empty one lists nothing. An unreadable reply is left out."""
-    questions: dict[Cell, dict[int, list[Inputs]]] = {cell: {} for cell in cells}
-    for cell in cells:
-        for index, row, prediction in cell.answers():
+    questions: dict[SystemRun, dict[int, list[Inputs]]] = {run: {} for run in runs}
+    for run in runs:
+        for index, row, prediction in run.answers():
             material: dict[str, Any] = {"text": prediction["text"].strip()}
             if with_conversation and conversation(row):
                 material = {"conversation_before_the_text": conversation(row)} | material
-            questions[cell][index] = [question(instruction, material)] if material["text"] else []
+            questions[run][index] = [question(instruction, material)] if material["text"] else []
 
     replies = ask(tools, all_inputs(questions), key, STRINGS)
-    lists: dict[Cell, dict[int, list[str]]] = {cell: {} for cell in cells}
-    for cell, rows in questions.items():
+    lists: dict[SystemRun, dict[int, list[str]]] = {run: {} for run in runs}
+    for run, rows in questions.items():
         for index, items in rows.items():
             listed = string_list(replies[items[0]], key) if items else []
-            cell.unparsed[key] += listed is None
+            run.unparsed[key] += listed is None
             if listed is not None:
-                lists[cell][index] = listed
+                lists[run][index] = listed
     return lists
 
 
@@ -135,42 +135,42 @@ def _fact_source(row: Row) -> str:
     return row.fact_source or source(row) or row.reference or ""
 
 
-def facts(cells: Sequence[Cell], tools: Tools) -> None:
+def facts(runs: Sequence[SystemRun], tools: Tools) -> None:
     """Add how many atomic facts each answer states, and the share of them that its source supports."""
-    sourced = [cell for cell in cells if any(_fact_source(row) for _, row, _ in cell.answers())]
+    sourced = [run for run in runs if any(_fact_source(row) for _, row, _ in run.answers())]
     # A fact stands alone only if the judge can tell who "he" or "it" is.
     stated = _listed(sourced, tools, SPLIT, "facts", with_conversation=True)
-    checks: dict[Cell, dict[int, list[Inputs]]] = {cell: {} for cell in sourced}
-    for cell, rows in stated.items():
+    checks: dict[SystemRun, dict[int, list[Inputs]]] = {run: {} for run in sourced}
+    for run, rows in stated.items():
         for index, claims in rows.items():
-            text = _fact_source(cell.dataset.rows[index])
+            text = _fact_source(run.dataset.rows[index])
             if text:
-                checks[cell][index] = [question(CHECK, {"source": text, "fact": fact}) for fact in claims]
+                checks[run][index] = [question(CHECK, {"source": text, "fact": fact}) for fact in claims]
 
     replies = ask(tools, all_inputs(checks), "supported", {"type": "boolean"})
-    for cell, questions in checks.items():
+    for run, questions in checks.items():
         shares = {}
         for index, items in questions.items():
             verdicts = [one_of(replies[item], "supported", ("true", "false", "yes", "no")) for item in items]
-            cell.unparsed["facts"] += verdicts.count(None)
+            run.unparsed["facts"] += verdicts.count(None)
             if not items:
                 shares[index] = 0.0
             elif any(verdicts):
                 shares[index] = fmean(word in ("true", "yes") for word in verdicts if word)
-        cell.add(FACT_SUPPORT, shares)
-        cell.add(FACT_COUNT, {index: len(items) for index, items in questions.items()})
+        run.add(FACT_SUPPORT, shares)
+        run.add(FACT_COUNT, {index: len(items) for index, items in questions.items()})
 
 
-def entities(cells: Sequence[Cell], tools: Tools) -> None:
+def entities(runs: Sequence[SystemRun], tools: Tools) -> None:
     """Add how many distinct entities each answer names, and their Jaccard overlap with the baseline's."""
     named = {}
-    for cell, rows in _listed(cells, tools, ENTITIES, "entities", with_conversation=False).items():
-        named[cell] = {index: set(map(normalise, names)) for index, names in rows.items()}
-    for cell, ours in named.items():
-        cell.add(ENTITY_COUNT, {index: len(names) for index, names in ours.items()})
-        theirs = named[cell.baseline] if cell.baseline else {}
+    for run, rows in _listed(runs, tools, ENTITIES, "entities", with_conversation=False).items():
+        named[run] = {index: set(map(normalise, names)) for index, names in rows.items()}
+    for run, ours in named.items():
+        run.add(ENTITY_COUNT, {index: len(names) for index, names in ours.items()})
+        theirs = named[run.baseline] if run.baseline else {}
         overlaps = {}
         for index in sorted(ours.keys() & theirs.keys()):
             if ours[index] or theirs[index]:
                 overlaps[index] = len(ours[index] & theirs[index]) / len(ours[index] | theirs[index])
-        cell.add(ENTITY_OVERLAP, overlaps)
+        run.add(ENTITY_OVERLAP, overlaps)

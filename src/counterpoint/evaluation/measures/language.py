@@ -10,7 +10,7 @@ from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
 from counterpoint.datasets.rows import Row
 from counterpoint.evaluation.measures.tools import Tools, asked, conversation, source
-from counterpoint.evaluation.runs import Cell, Metric, Prediction
+from counterpoint.evaluation.runs import Metric, Prediction, SystemRun
 
 SAME_LANGUAGE = Metric("same_language", "in the question's language")
 # Below this probability, py3langid is often wrong on names and on phrases of a few words.
@@ -61,7 +61,7 @@ def _is_same(row: Row, prediction: Prediction) -> bool | None:
     return None if written is None else written == wanted
 
 
-def same_language(cells: Sequence[Cell], tools: Tools) -> None:
+def same_language(runs: Sequence[SystemRun], tools: Tools) -> None:
     """Add whether each answer is in its question's language. If either cannot be told, leave the row out."""
-    for cell in cells:
-        cell.add_each(SAME_LANGUAGE, _is_same)
+    for run in runs:
+        run.add_each(SAME_LANGUAGE, _is_same)

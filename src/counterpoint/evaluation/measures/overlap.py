@@ -9,7 +9,7 @@ import regex
 
 from counterpoint.evaluation.measures.scorer_models import load_scorer, scorer_identity
 from counterpoint.evaluation.measures.tools import Inputs, Tools, reference, source, units
-from counterpoint.evaluation.runs import Cell, Metric
+from counterpoint.evaluation.runs import Metric, SystemRun
 from counterpoint.models.hub import locate, read_config
 
 ROUGE_L = Metric("rouge_l", "ROUGE-L")
@@ -42,35 +42,35 @@ def rouge_l(answer: str, gold: str) -> float:
     return float(RougeScorer(["rougeL"], tokenizer=AnyScript()).score(gold, answer)["rougeL"].fmeasure)
 
 
-def rouge(cells: Sequence[Cell], tools: Tools) -> None:
+def rouge(runs: Sequence[SystemRun], tools: Tools) -> None:
     """Add each answer's ROUGE-L, in the rows that have a reference."""
-    for cell in cells:
+    for run in runs:
         scores = {}
-        for index, row, prediction in cell.answers():
+        for index, row, prediction in run.answers():
             if reference(row):
                 scores[index] = rouge_l(prediction["text"], reference(row))
-        cell.add(ROUGE_L, scores)
+        run.add(ROUGE_L, scores)
 
 
-def bertscore(cells: Sequence[Cell], tools: Tools) -> None:
+def bertscore(runs: Sequence[SystemRun], tools: Tools) -> None:
     """Add each answer's BERTScore precision, against the row's reference and against its source."""
-    pairs: dict[tuple[Cell, Metric], dict[int, Inputs]] = {}
+    pairs: dict[tuple[SystemRun, Metric], dict[int, Inputs]] = {}
     distinct: set[Inputs] = set()
-    for cell in cells:
+    for run in runs:
         for metric, target in ((BERT_P_REFERENCE, reference), (BERT_P_SOURCE, source)):
-            pairs[cell, metric] = {
+            pairs[run, metric] = {
                 index: (prediction["text"], target(row))
-                for index, row, prediction in cell.answers()
+                for index, row, prediction in run.answers()
                 if target(row).strip()
             }
-            distinct.update(pair for pair in pairs[cell, metric].values() if pair[0].strip())
+            distinct.update(pair for pair in pairs[run, metric].values() if pair[0].strip())
     # Sorted by what they are compared with, so that a batch embeds each long source once.
     wanted = sorted(distinct, key=lambda pair: pair[::-1])
-    identity = scorer_identity("BERTScore", tools.scorers.bertscore_model, cells)
+    identity = scorer_identity("BERTScore", tools.scorers.bertscore_model, runs)
     settings = identity, tools.scorers.bertscore_layer
     scores = tools.remembered("bertscore", settings, wanted, partial(_precisions, tools=tools))
-    for (cell, metric), rows in pairs.items():
-        cell.add(metric, {index: scores.get(pair, 0.0) for index, pair in rows.items()})
+    for (run, metric), rows in pairs.items():
+        run.add(metric, {index: scores.get(pair, 0.0) for index, pair in rows.items()})
 
 
 def _precisions(pairs: list[Inputs], tools: Tools) -> Iterator[float]:

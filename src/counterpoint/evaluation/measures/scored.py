@@ -7,7 +7,7 @@ import numpy as np
 
 from counterpoint.datasets.rows import Row
 from counterpoint.evaluation.measures.tools import Tools
-from counterpoint.evaluation.runs import Cell, Mean, Metric, Prediction
+from counterpoint.evaluation.runs import Mean, Metric, Prediction, SystemRun
 from counterpoint.evaluation.tasks import given_text
 
 ACCURACY = Metric("accuracy", "accuracy")
@@ -29,18 +29,18 @@ SCORES: dict[str, Callable[[Row, Prediction], float | None]] = {
 }
 
 
-def accuracy(cells: Sequence[Cell], tools: Tools) -> None:
+def accuracy(runs: Sequence[SystemRun], tools: Tools) -> None:
     """Add whether the right choice scores best, both as it is and divided by its length in characters."""
-    for cell in cells:
+    for run in runs:
         for metric in (ACCURACY, ACCURACY_NORM):
-            cell.add_each(metric, SCORES[metric.name])
+            run.add_each(metric, SCORES[metric.name])
 
 
-def bits_per_byte(cells: Sequence[Cell], tools: Tools) -> None:
+def bits_per_byte(runs: Sequence[SystemRun], tools: Tools) -> None:
     """Add the bits that each system needs for the rows' texts, divided by their UTF-8 bytes."""
-    for cell in cells:
+    for run in runs:
         sizes, rates = {}, {}
-        for index, row, prediction in cell.answers():
+        for index, row, prediction in run.answers():
             sizes[index] = len(given_text(row).encode())
             rates[index] = -prediction["scores"][0] / math.log(2) / sizes[index]
-        cell.columns[BITS_PER_BYTE] = Mean(rates, sizes)
+        run.columns[BITS_PER_BYTE] = Mean(rates, sizes)

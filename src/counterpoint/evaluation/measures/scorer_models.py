@@ -12,7 +12,7 @@ from counterpoint.errors import InputError, warn
 from counterpoint.evaluation.config import Scorers
 from counterpoint.evaluation.measures.language import detected_language, stated_language
 from counterpoint.evaluation.measures.tools import asked, source
-from counterpoint.evaluation.runs import Cell, Dataset
+from counterpoint.evaluation.runs import Dataset, SystemRun
 from counterpoint.models.hub import loading, locate
 
 # The setting that names each measure's model.
@@ -50,11 +50,11 @@ def fit_scorers(scorers: Scorers, measures: Mapping[Dataset, Sequence[str]]) -> 
     return scorers.model_copy(update=chosen)
 
 
-def scorer_identity(measure: str, model: str, cells: Sequence[Cell]) -> str:
+def scorer_identity(measure: str, model: str, runs: Sequence[SystemRun]) -> str:
     """Return what identifies the model in the cache. Warn if it cannot read a data set's language."""
     name = Path(model).name
     if _ENGLISH_FAMILIES.search(name) and not _OTHER_LANGUAGES.search(name):
-        for dataset in dict.fromkeys(cell.dataset for cell in cells):
+        for dataset in dict.fromkeys(run.dataset for run in runs):
             if other_languages(dataset):
                 warn(
                     f"{model} knows only English, and {dataset.name} has text in "

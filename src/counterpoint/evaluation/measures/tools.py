@@ -13,7 +13,7 @@ from counterpoint.batch.progress import with_progress
 from counterpoint.datasets.output import Journal
 from counterpoint.datasets.rows import Row
 from counterpoint.evaluation.config import Scorers
-from counterpoint.evaluation.runs import Cell
+from counterpoint.evaluation.runs import SystemRun
 
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _CHARACTER_OR_WORD = regex.compile(rf"[{UNSPACED}\p{{Hangul}}]|[^\s{UNSPACED}\p{{Hangul}}]+")
@@ -56,7 +56,7 @@ class Tools:
         return {item: results[key] for item, key in keys.items()}
 
 
-def all_inputs(inputs: Mapping[Cell, Mapping[int, Sequence[Inputs]]]) -> list[Inputs]:
+def all_inputs(inputs: Mapping[SystemRun, Mapping[int, Sequence[Inputs]]]) -> list[Inputs]:
     """Flatten the inputs of every system's every row into one list."""
     flat: list[Inputs] = []
     for rows in inputs.values():

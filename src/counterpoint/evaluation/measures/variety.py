@@ -14,11 +14,11 @@ from transformers import AutoModel, AutoTokenizer
 from counterpoint.errors import warn
 from counterpoint.evaluation.measures.scorer_models import load_scorer, scorer_identity
 from counterpoint.evaluation.measures.tools import UNSPACED, Inputs, Tools, asked
-from counterpoint.evaluation.runs import LEAST_CORPUS, Cell, Corpus, Metric
+from counterpoint.evaluation.runs import LEAST_CORPUS, Corpus, Metric, SystemRun
 
 DIVERSITY = Metric("diversity", "diversity")
 REPETITION = Metric("repetition", "repeated 4-grams", better=-1)
-COHERENCE = Metric("coherence", "coherence")
+COHERENCE = Metric("coherence", "coherence", bounds=(-1, 1))
 MAUVE = Metric("mauve", "MAUVE")
 MAUVE_TOKENS = 128
 STEADY_MAUVE_ROWS = 1000
@@ -36,26 +36,26 @@ def text_diversity(text: str) -> float:
     return math.prod(distinct_share(text, size) for size in (2, 3, 4)) if text.strip() else 0.0
 
 
-def diversity(cells: Sequence[Cell], tools: Tools) -> None:
+def diversity(runs: Sequence[SystemRun], tools: Tools) -> None:
     """Add each answer's diversity, and the share of its 4-grams that repeat."""
-    for cell in cells:
-        cell.add_each(DIVERSITY, lambda _, prediction: text_diversity(prediction["text"]))
-        cell.add_each(REPETITION, lambda _, prediction: 1 - distinct_share(prediction["text"], 4))
+    for run in runs:
+        run.add_each(DIVERSITY, lambda _, prediction: text_diversity(prediction["text"]))
+        run.add_each(REPETITION, lambda _, prediction: 1 - distinct_share(prediction["text"], 4))
 
 
-def coherence(cells: Sequence[Cell], tools: Tools) -> None:
+def coherence(runs: Sequence[SystemRun], tools: Tools) -> None:
     """Add the cosine between the sentence embeddings of each prompt and its continuation."""
-    pairs: dict[Cell, dict[int, Inputs]] = {}
+    pairs: dict[SystemRun, dict[int, Inputs]] = {}
     wanted: list[Inputs] = []
-    for cell in cells:
-        pairs[cell] = {
-            index: (asked(row), prediction["text"]) for index, row, prediction in cell.answers() if asked(row)
+    for run in runs:
+        pairs[run] = {
+            index: (asked(row), prediction["text"]) for index, row, prediction in run.answers() if asked(row)
         }
-        wanted += [pair for pair in pairs[cell].values() if pair[1].strip()]
-    settings = scorer_identity("coherence", tools.scorers.embedding_model, cells)
+        wanted += [pair for pair in pairs[run].values() if pair[1].strip()]
+    settings = scorer_identity("coherence", tools.scorers.embedding_model, runs)
     scores = tools.remembered("coherence", settings, wanted, functools.partial(_cosines, tools=tools))
-    for cell, rows in pairs.items():
-        cell.add(COHERENCE, {index: scores.get(pair, 0.0) for index, pair in rows.items()})
+    for run, rows in pairs.items():
+        run.add(COHERENCE, {index: scores.get(pair, 0.0) for index, pair in rows.items()})
 
 
 def _cosines(pairs: list[Inputs], tools: Tools) -> Iterator[float]:
@@ -67,18 +67,18 @@ def _cosines(pairs: list[Inputs], tools: Tools) -> Iterator[float]:
         yield float(prompt @ text)
 
 
-def mauve(cells: Sequence[Cell], tools: Tools) -> None:
+def mauve(runs: Sequence[SystemRun], tools: Tools) -> None:
     """Add MAUVE, which says how alike a system's texts and the references are as whole sets."""
-    pairs: dict[Cell, dict[int, tuple[str, str]]] = {}
+    pairs: dict[SystemRun, dict[int, tuple[str, str]]] = {}
     wanted: list[Inputs] = []
-    for cell in cells:
+    for run in runs:
         rows = {
             index: (row.reference, prediction["text"])
-            for index, row, prediction in cell.answers()
+            for index, row, prediction in run.answers()
             if row.reference
         }
         if len(rows) >= LEAST_CORPUS:
-            pairs[cell] = rows
+            pairs[run] = rows
             for human, written in rows.values():
                 wanted += [(human,), (written,)]
     if not pairs:
@@ -87,7 +87,7 @@ def mauve(cells: Sequence[Cell], tools: Tools) -> None:
     fewest = min(map(len, pairs.values()))
     if fewest < STEADY_MAUVE_ROWS:
         warn(f"MAUVE is unsteady and too high on few rows. Its authors use thousands, not {fewest}.")
-    settings = scorer_identity("MAUVE", tools.scorers.mauve_model, cells)
+    settings = scorer_identity("MAUVE", tools.scorers.mauve_model, runs)
     features = tools.remembered("mauve", settings, wanted, functools.partial(_features, tools=tools))
 
     def statistic(rows: dict[int, tuple[str, str]], sample: tuple[int, ...]) -> float:
@@ -98,8 +98,8 @@ def mauve(cells: Sequence[Cell], tools: Tools) -> None:
         written = np.array([features[text,] for text in answers], np.float32)
         return mauve_of(human, written)
 
-    for cell, rows in pairs.items():
-        cell.columns[MAUVE] = Corpus(frozenset(rows), functools.cache(functools.partial(statistic, rows)))
+    for run, rows in pairs.items():
+        run.columns[MAUVE] = Corpus(frozenset(rows), functools.cache(functools.partial(statistic, rows)))
 
 
 def mauve_of(human: np.ndarray, written: np.ndarray) -> float:

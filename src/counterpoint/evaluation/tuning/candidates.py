@@ -9,10 +9,10 @@ from counterpoint.methods.registry import has_spec
 from counterpoint.methods.syntax import read_spec, split_spec, write_spec
 
 CONTEXT_METHODS = ("adacad", "auto", "cad", "confcd", "coiecd", "arr")
-# Each option's default comes first, and so wins a tie.
+# Each option's default comes first, and so wins a tie. `None` leaves the option unset.
 GRIDS: Mapping[str, Mapping[str, tuple[object, ...]]] = {
     "adacad": {"floor": (0, 0.15, 0.3, 0.5)},
-    "cad": {"alpha": (1, 0.5, 0.25), "plausibility": (0, 0.1)},
+    "cad": {"alpha": (1, 0.5, 0.25), "plausibility": (None, 0.1)},
     "coiecd": {"alpha": (1, 0.5)},
     "cd": {"beta": (None, 0.5, 0.25)},
     "proxy": {"alpha": (1, 0.5)},
@@ -34,17 +34,16 @@ def candidates(methods: Iterable[str | Method]) -> list[str]:
                 )
             found.append(parsed)
         else:
-            found += (
-                parse_method(" + ".join(parts)) for parts in product(*map(_settings, split_spec(method)))
-            )
+            for parts in product(*map(_settings, split_spec(method))):
+                found.append(parse_method(" + ".join(parts)))
     return list(dict.fromkeys(map(str, found)))
 
 
 def _settings(spec: str) -> list[str]:
     name, given = read_spec(spec)
     grid = {option: values for option, values in GRIDS.get(name, {}).items() if option not in given}
-    chosen = (zip(grid, values, strict=True) for values in product(*grid.values()))
-    return [
-        write_spec(name, given | {option: value for option, value in own if value is not None})
-        for own in chosen
-    ]
+    specs = []
+    for values in product(*grid.values()):
+        chosen = {option: value for option, value in zip(grid, values, strict=True) if value is not None}
+        specs.append(write_spec(name, given | chosen))
+    return specs

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from counterpoint.evaluation.intervals import Estimate, Values, bounded_mean, is_binary, paired_proportions
+from counterpoint.evaluation.intervals import Values
 
 PLAIN = "plain"
 ROUND_QUESTIONS = 16
@@ -20,6 +20,8 @@ Trial = Callable[[Sequence[str], Sequence[int]], dict[str, list[float]]]
 
 @dataclass(frozen=True)
 class Standing:
+    """How one candidate did in the search."""
+
     spec: str
     questions: int
     """How many questions of the search it ran before it was dropped, or the search ended."""
@@ -29,37 +31,34 @@ class Standing:
 
 
 def search(specs: Sequence[str], questions: Sequence[int], trial: Trial, deadline: float) -> list[Standing]:
-    """Returns the best first. Whenever the questions have doubled, the worse half of the candidates goes."""
+    """Races `specs` until the questions run out or `time.monotonic()` nears `deadline`.
+
+    Returns the best first. Whenever the questions have doubled, the worse half of the candidates goes.
+    """
     scores: dict[str, list[float]] = {spec: [] for spec in specs}
     alive, cut = [spec for spec in specs if spec != PLAIN], FIRST_CUT
     for batch in _rounds(questions, deadline):
-        for spec, own in trial([PLAIN, *alive], batch).items():
-            scores[spec] += own
+        for spec, batch_scores in trial([PLAIN, *alive], batch).items():
+            scores[spec] += batch_scores
         alive.sort(key=lambda spec: (-math.fsum(scores[spec]), specs.index(spec)))
         if len(scores[PLAIN]) >= cut:
             alive, cut = alive[: max(math.ceil(len(alive) / 2), FINALISTS)], cut * 2
-    standings = [
-        Standing(
-            spec, len(own), float(np.mean(own)), float(np.mean(np.subtract(own, scores[PLAIN][: len(own)])))
-        )
-        for spec, own in scores.items()
-        if own
-    ]
-    return sorted(standings, key=lambda own: (-own.questions, -round(own.score, 9)))
+    standings = []
+    for spec, earned in scores.items():
+        if earned:
+            gain = np.mean(np.subtract(earned, scores[PLAIN][: len(earned)]))
+            standings.append(Standing(spec, len(earned), float(np.mean(earned)), float(gain)))
+    return sorted(standings, key=lambda standing: (-standing.questions, -round(standing.score, 9)))
 
 
 def confirm(spec: str, questions: Sequence[int], trial: Trial, deadline: float) -> tuple[Values, Values]:
     """The scores of `plain` and of `spec`. Only the clock ends it, so that an interval keeps its meaning."""
-    found = [trial([PLAIN, spec], batch) for batch in _rounds(questions, deadline)]
-    plain, other = (
-        np.array([score for part in found for score in part[own]], float) for own in (PLAIN, spec)
-    )
-    return plain, other
-
-
-def paired_gain(plain: Values, other: Values) -> Estimate:
-    binary = is_binary(plain) and is_binary(other)
-    return paired_proportions(other - plain) if binary else bounded_mean(other - plain, -1, 1)
+    plain, other = [], []
+    for batch in _rounds(questions, deadline):
+        scores = trial([PLAIN, spec], batch)
+        plain += scores[PLAIN]
+        other += scores[spec]
+    return np.array(plain, float), np.array(other, float)
 
 
 def _rounds(questions: Sequence[int], deadline: float) -> Iterator[Sequence[int]]:

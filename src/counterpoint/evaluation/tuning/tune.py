@@ -14,17 +14,18 @@ from counterpoint.batch.identity import digest
 from counterpoint.datasets.rows import Row
 from counterpoint.errors import InputError, warn
 from counterpoint.evaluation.config import LOADING_KEYS, OPTION_KEYS, DataSettings, System, read_evaluation
-from counterpoint.evaluation.intervals import Estimate
+from counterpoint.evaluation.intervals import Estimate, paired_difference
+from counterpoint.evaluation.loading import load_task
 from counterpoint.evaluation.measures import answers, scored
 from counterpoint.evaluation.predictions import answer_items
 from counterpoint.evaluation.runs import Prediction
 from counterpoint.evaluation.systems import TOGETHER
-from counterpoint.evaluation.tasks import Ask, Task, load_task
+from counterpoint.evaluation.tasks import Ask, Task, request_of
 from counterpoint.evaluation.tuning.candidates import CONTEXT_METHODS, candidates
-from counterpoint.evaluation.tuning.race import PLAIN, Standing, confirm, paired_gain, search
+from counterpoint.evaluation.tuning.race import PLAIN, Standing, confirm, search
 from counterpoint.llm import LLM
 from counterpoint.methods import Method
-from counterpoint.request import Query, Request
+from counterpoint.prompts.context import RequestContext
 
 LEAST_QUESTIONS = 20
 # The search runs many candidates on each row, and the confirmation two.
@@ -38,6 +39,8 @@ SETTINGS = {*LOADING_KEYS, *OPTION_KEYS, *DataSettings.model_fields} - {
 
 @dataclass(frozen=True)
 class Tuning:
+    """What `tune` found."""
+
     method: str
     """The spec to use: the search's winner if the confirmation bore it out, and otherwise `plain`."""
     metric: str
@@ -52,6 +55,7 @@ class Tuning:
     """Whether rows were left unused."""
 
     def to_dict(self) -> dict[str, Any]:
+        """The fields, ready for JSON."""
         return asdict(self)
 
 
@@ -64,7 +68,12 @@ def tune(
     minutes: float = 10,
     **settings: Any,
 ) -> Tuning:
-    """`settings` are `eval`'s, for reading the file, wording the prompts, decoding and loading."""
+    """Finds the best method and settings for `model` on the labelled questions in `file`.
+
+    `methods` are the ones whose unset options are searched, by default the context methods. `metric` is
+    maximised: `f1`, or `accuracy` for multiple choice, unless given. `minutes` count from when the models are
+    loaded. `settings` are `eval`'s, for reading the file, wording the prompts, decoding and loading.
+    """
     if not (isinstance(minutes, int | float) and 0 < minutes < math.inf):
         raise InputError(f"minutes cannot be {minutes!r}. Give a positive number.")
     if unknown := sorted(settings.keys() - SETTINGS):
@@ -78,7 +87,7 @@ def tune(
     if len(specs) < 2:
         raise InputError("Name a method to compare with plain.")
     systems = {spec: system.model_copy(update={"name": spec, "method": spec}) for spec in specs}
-    asks = {spec: task.asks(own) for spec, own in systems.items()}
+    asks = {spec: task.asks(candidate) for spec, candidate in systems.items()}
     questions = _questions(task.dataset.rows, asks.values())
     searched, held_out = range(0, len(questions), 2), range(1, len(questions), 2)
 
@@ -89,14 +98,16 @@ def tune(
     start = time.monotonic()
     standings = search(specs, searched, trials, start + SEARCH_TIME * minutes * 60)
     trials.check(standings)
-    winner = next(own.spec for own in standings if own.spec != PLAIN)
+    winner = next(standing.spec for standing in standings if standing.spec != PLAIN)
     print(f"Confirming {winner} on other questions.", file=sys.stderr)
     plain, other = confirm(winner, held_out, trials, start + minutes * 60)
     trials.check(plain)
+    if trials.cut_off:
+        print(f"Answers to {trials.cut_off} rows were cut off. Raise --max-tokens.", file=sys.stderr)
     for spec, errors in trials.errors.items():
         fate = "were left out" if spec == PLAIN else f"count as wrong for {spec}"
         warn(f"{len(errors)} rows failed, and {fate}. The first: {errors[0]}")
-    gain, out_of_time = paired_gain(plain, other), trials.done < len(questions)
+    gain, out_of_time = paired_difference(other, plain, 0, 1), trials.done < len(questions)
     chosen = winner if gain.sign > 0 else PLAIN
     return Tuning(
         chosen, metric, standings, winner, float(plain.mean()), float(other.mean()), gain, out_of_time
@@ -116,8 +127,8 @@ def _checked_metric(task: Task, metric: str | None) -> str:
 
 
 def _default_methods(task: Task, system: System) -> Sequence[str]:
-    requests = (ask.request if isinstance(ask, Query) else ask for ask in task.asks(system))
-    if not any(isinstance(request, Request) and request.has_context for request in requests):
+    requests = (request_of(ask) for ask in task.asks(system) if not isinstance(ask, str))
+    if not any(RequestContext(request).has_context for request in requests):
         raise InputError(
             f"{task.dataset.name} has no contexts, so the context methods cannot act. Name another method, "
             "such as --method lgcd:base=MODEL."
@@ -127,7 +138,7 @@ def _default_methods(task: Task, system: System) -> Sequence[str]:
 
 def _questions(rows: Sequence[Row], asks: Iterable[Sequence[Ask | str]]) -> list[list[int]]:
     """The rows that every candidate can run, grouped by question, since repeats are no further evidence."""
-    refusals = [next((own for own in row if isinstance(own, str)), None) for row in zip(*asks, strict=True)]
+    refusals = [next((ask for ask in row if isinstance(ask, str)), None) for row in zip(*asks, strict=True)]
     if refused := list(filter(None, refusals)):
         warn(f"{len(refused)} rows cannot run under every candidate, and were left out. {refused[0]}")
     # A file that asks one thing of many documents has as many questions as documents.
@@ -154,32 +165,34 @@ class _Trials:
     asks: Mapping[str, Sequence[Any]]
     questions: Sequence[Sequence[int]]
     done: int = 0
+    cut_off: int = 0
     errors: dict[str, list[str]] = field(default_factory=dict)
 
     def __call__(self, specs: Sequence[str], numbers: Sequence[int]) -> dict[str, list[float]]:
         groups = [self.questions[number] for number in numbers]
         # A row's candidates are neighbours, so that they share its prompt and the start of its answer.
-        items = [
-            (self.systems[spec], self.asks[spec][index]) for own in groups for index in own for spec in specs
-        ]
+        indexes = [index for group in groups for index in group]
+        items = [(self.systems[spec], self.asks[spec][index]) for index in indexes for spec in specs]
         predictions = answer_items(self.task.dataset.task, False, self.llm, items)
         scores: dict[str, list[float]] = {spec: [] for spec in specs}
         for group in groups:
             rows = [self._scores(index, {spec: next(predictions) for spec in specs}) for index in group]
-            for spec in specs if any(rows) else ():
-                scores[spec].append(fmean(own[spec] for own in rows if own))
+            if scored_rows := [row for row in rows if row]:
+                for spec in specs:
+                    scores[spec].append(fmean(row[spec] for row in scored_rows))
         self.done += len(numbers)
         print(f"{self.done} questions done, the last with {len(specs)} candidates.", file=sys.stderr)
         return scores
 
     def _scores(self, index: int, found: Mapping[str, Prediction]) -> dict[str, float]:
+        self.cut_off += any(prediction.get("finish_reason") == "length" for prediction in found.values())
         row, score = self.task.dataset.rows[index], SCORES[self.task.dataset.task][self.metric]
         failed = [PLAIN] if "error" in found[PLAIN] else [spec for spec in found if "error" in found[spec]]
         for spec in failed:
             self.errors.setdefault(spec, []).append(f"{row.place}: {found[spec]['error']}")
         if PLAIN in failed:
             return {}
-        return {spec: 0.0 if spec in failed else float(score(row, own) or 0) for spec, own in found.items()}
+        return {spec: 0.0 if spec in failed else float(score(row, found[spec]) or 0) for spec in found}
 
     def check(self, results: Sized) -> None:
         if not len(results):
