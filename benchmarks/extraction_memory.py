@@ -24,6 +24,7 @@ MEGABYTE = 10**6
 
 
 def write_pair(folder: Path, layers: int) -> None:
+    """Write two random checkpoints, `base` and `adapted`, with a shard for each layer."""
     config = LlamaConfig(
         hidden_size=HIDDEN, intermediate_size=INTERMEDIATE, num_hidden_layers=layers, num_key_value_heads=8
     )
@@ -41,6 +42,7 @@ def write_pair(folder: Path, layers: int) -> None:
 
 
 def peak() -> float:
+    """Return the most memory that this process has held, in megabytes."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / MEGABYTE
 
 

@@ -16,6 +16,7 @@ from counterpoint.runners.transformers.packed import FusedRunner
 
 
 def best_time(work: Callable[[], object], repeats: int) -> float:
+    """Return the shortest of `repeats` runs, in milliseconds."""
     times = []
     for _ in range(repeats):
         start = time.perf_counter()

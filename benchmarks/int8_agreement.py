@@ -36,6 +36,7 @@ class Recorded(AdaCAD):
 
 
 def run(llm: LLM, request: Request, forced: tuple[int, ...]) -> tuple[tuple[int, ...], Seen]:
+    """Return the tokens that were written, and both distributions at each step."""
     seen.clear()
     return tuple(llm.generate(request, method=Recorded(forced=forced)).token_ids), list(seen)
 
@@ -43,8 +44,8 @@ def run(llm: LLM, request: Request, forced: tuple[int, ...]) -> tuple[tuple[int,
 def main(data: Path, model: str = "HuggingFaceTB/SmolLM2-360M-Instruct", passages: int = 12) -> None:
     texts = [json.loads(line)["context"] for line in data.read_text(encoding="utf-8").splitlines()]
     exact, rounded = (
-        LLM(model, dtype="float32", device="cpu", quantization=own, speculation=False)
-        for own in (None, "int8")
+        LLM(model, dtype="float32", device="cpu", quantization=quantization, speculation=False)
+        for quantization in (None, "int8")
     )
     pairs: dict[str, Seen] = {"plain": [], "adacad": []}
     same_texts = 0

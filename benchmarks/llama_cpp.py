@@ -20,6 +20,7 @@ PROMPT_TOKENS, NEW_TOKENS = 512, 64
 
 
 def ours(llm: LLM) -> tuple[float, float]:
+    """Return Counterpoint's tokens a second, in prefill and in decoding."""
     (request,) = islice(random_requests(llm.tokenizer, PROMPT_TOKENS), 1)
     start = time.perf_counter()
     llm.generate(request, method="plain", max_tokens=1)
@@ -29,6 +30,7 @@ def ours(llm: LLM) -> tuple[float, float]:
 
 
 def theirs(gguf: Path) -> tuple[float, float]:
+    """Return the same two speeds from `llama-bench`."""
     flags = {
         "-m": gguf,
         "-t": torch.get_num_threads(),
@@ -54,7 +56,7 @@ def main(gguf: Path, model: str = "HuggingFaceTB/SmolLM2-360M-Instruct", rounds:
         for _ in range(rounds)
     ]
     for name in speeds[0]:
-        prefill, decode = (statistics.median(own[name][part] for own in speeds) for part in (0, 1))
+        prefill, decode = (statistics.median(measured[name][part] for measured in speeds) for part in (0, 1))
         print(f"{name}: prefill {prefill:.0f} and decoding {decode:.1f} tokens a second")
 
 

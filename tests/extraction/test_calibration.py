@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 
 import pytest
 import reference as ref
@@ -9,7 +10,8 @@ import tiny
 from peft import PeftModel
 
 from counterpoint import LLM, CounterpointWarning, InputError, extract
-from counterpoint.extraction.calibration_data import plan_study
+from counterpoint.extraction.calibration_data import calibration_data
+from counterpoint.extraction.checkpoint import Checkpoint
 from counterpoint.models.adapter_folder import read_factors
 from counterpoint.models.loading import LoadSettings
 
@@ -24,7 +26,7 @@ SHORT = text(0, 30)
 def divergence(base, model, words=SHORT):
     tokens = tiny.byte_tokenizer().encode(words)
     target, found = (
-        ref.run(own, tokens).logits[0, :, : tiny.VOCABULARY].log_softmax(-1) for own in (base, model)
+        ref.run(module, tokens).logits[0, :, : tiny.VOCABULARY].log_softmax(-1) for module in (base, model)
     )
     return float((target.exp() * (target - found)).sum(-1).mean())
 
@@ -34,9 +36,11 @@ def test_the_check_equals_the_divergences_of_the_models_themselves(kits, family,
     kit = kits[family]
     check = extract(kit.base_folder, kit.folder, tmp_path / "a", rank=8, check=SHORT, progress=False).check
     restored = copy.deepcopy(kit.model)
-    matrices = {name: own for name, own in kit.base.state_dict().items() if ".mlp." in name and own.ndim == 2}
+    matrices = {
+        name: weight for name, weight in kit.base.state_dict().items() if ".mlp." in name and weight.ndim == 2
+    }
     restored.load_state_dict(matrices, strict=False)
-    wanted = [divergence(kit.base, own) for own in (kit.model, kit.adapted_back, restored)]
+    wanted = [divergence(kit.base, module) for module in (kit.model, kit.adapted_back, restored)]
     assert [check.before, check.after, check.scope_restored] == pytest.approx(wanted, rel=1e-3)
     assert check.removed == pytest.approx(1 - wanted[1] / wanted[0], abs=1e-3)
 
@@ -61,20 +65,32 @@ def test_calibration_writes_a_peft_folder_that_is_closer_on_other_text(kit, tmp_
     with_peft = PeftModel.from_pretrained(copy.deepcopy(kit.model), done.folder)
     assert divergence(base, with_peft) == pytest.approx(done.check.after, rel=1e-3)
     assert (with_peft.peft_config["default"].r, done.record.calibration_steps) == (8, 50)
-    views = [ref.view(own, kit.tokenizer.encode("The")) for own in (kit.model, with_peft)]
+    views = [ref.view(module, kit.tokenizer.encode("The")) for module in (kit.model, with_peft)]
     written = LLM(kit.folder, device="cpu").generate(
         prompt="The", method=f"lgcd:adapter={done.folder}", max_tokens=6
     )
     ref.assert_follows(written, ref.lgcd(*views))
 
 
-def test_with_no_other_text_the_check_is_on_windows_that_calibration_never_saw(kit):
-    folders = kit.base_folder, kit.folder
-    study = plan_study(*folders, LoadSettings(), None, check=None, calibrate=text(1, 900), steps=None)
-    assert len(study.training) >= 5 * len(study.checked) > 0
-    assert not any(window in study.training for window in study.checked)
-    with pytest.warns(CounterpointWarning, match="flatters"):
-        plan_study(*folders, LoadSettings(), None, check=SHORT, calibrate=SHORT * 2, steps=None)
+@pytest.mark.parametrize("overlap", ["no check", "the same", "check within", "calibrate within"])
+def test_the_check_is_on_text_that_calibration_never_saw(kit, overlap):
+    # Every word is a number that occurs once.
+    whole, part = (" ".join(map(str, numbers)) for numbers in (range(10000, 10800), range(10300, 10500)))
+    check, calibrate = {
+        "no check": (None, whole),
+        "the same": (whole + "\n", whole),
+        "check within": (part, whole),
+        "calibrate within": (whole, part),
+    }[overlap]
+    models = Checkpoint(kit.base_folder), Checkpoint(kit.folder)
+    data = calibration_data(*models, LoadSettings(), check=check, calibrate=calibrate, steps=200)
+    trained, checked = (
+        set(re.findall(r"\d{5}", " ".join(map(kit.tokenizer.decode, windows))))
+        for windows in (data.training, data.checked)
+    )
+    assert min(len(trained), len(checked)) > 80
+    assert len(trained | checked) > 700
+    assert not trained & checked
 
 
 def test_added_tokens_are_left_out_of_the_comparison(kit, tmp_path):

@@ -25,7 +25,8 @@ DENSE = [family for family in [*tiny.PACKED, *tiny.STOCK] if family not in EXPER
 
 def run(tmp_path, base, adapted, saving=None, **settings):
     folders = [
-        tiny.save(tmp_path / name, own, **saving or {}) for name, own in [("base", base), ("tuned", adapted)]
+        tiny.save(tmp_path / name, module, **saving or {})
+        for name, module in [("base", base), ("tuned", adapted)]
     ]
     return extract(*folders, tmp_path / "out", progress=False, **settings)
 
@@ -74,12 +75,12 @@ def test_scope_qv_restores_queries_and_values_only(tmp_path, family):
     merged = with_peft(tmp_path).merge_and_unload().state_dict()
     by_head = torch.arange(96) // 8 % 3 == 1
     keys = {"gpt2": (..., slice(32, 64)), "phi3": slice(32, 48), "gpt_neox": by_head, "bloom": by_head}
-    for name, own in adapted.state_dict().items():
-        expected = own
+    for name, weight in adapted.state_dict().items():
+        expected = weight
         if name.endswith(("q_proj.weight", "v_proj.weight", "c_attn.weight", "query_key_value.weight")):
             expected = base.state_dict()[name].clone()
             if family in keys:
-                expected[keys[family]] = own[keys[family]]
+                expected[keys[family]] = weight[keys[family]]
         torch.testing.assert_close(merged[name], expected, atol=1e-4, rtol=0)
 
 
@@ -130,15 +131,18 @@ def test_a_pickled_checkpoint_without_the_model_prefix(tmp_path):
         ((700, 800), 0, 128),
     ],
 )
-@pytest.mark.parametrize("scale", [1, 1e-7])
-def test_the_svd_keeps_99_percent_of_the_best_energy(shape, decay, rank, scale):
+def test_the_svd_keeps_99_percent_of_the_best_energy(shape, decay, rank):
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(1))
-    matrix = scale * noise * torch.arange(1, shape[1] + 1) ** -float(decay)
-    (down, up), reported = low_rank(matrix, rank)
-    kept = float(matrix.double().square().sum() - (matrix - up @ down).double().square().sum())
-    assert kept >= 0.99 * float(torch.linalg.svdvals(matrix.double())[:rank].square().sum())
-    assert reported == pytest.approx(kept, rel=1e-3)
-    torch.testing.assert_close(up.norm(dim=0), down.norm(dim=1), rtol=1e-3, atol=0)
+    unscaled = noise * torch.arange(1, shape[1] + 1) ** -float(decay)
+    wide = (unscaled.T if shape[0] > shape[1] else unscaled).double()
+    best = float(torch.linalg.eigvalsh(wide @ wide.T)[-rank:].sum())
+    for scale in (1, 1e-7):
+        matrix = scale * unscaled
+        (down, up), reported = low_rank(matrix, rank)
+        kept = float(matrix.double().square().sum() - (matrix - up @ down).double().square().sum())
+        assert kept >= 0.99 * best * scale**2
+        assert reported == pytest.approx(kept, rel=1e-3)
+        torch.testing.assert_close(up.norm(dim=0), down.norm(dim=1), rtol=1e-3, atol=0)
 
 
 @pytest.mark.parametrize("true_rank", [0, 3])
@@ -257,7 +261,11 @@ def test_only_an_adapter_is_overwritten_and_only_on_request(tmp_path, kit):
     write(tmp_path / "a" / "b")
     with pytest.raises(InputError, match="--overwrite"):
         write(tmp_path / "a" / "b")
+    private = {tmp_path / "a" / "b": 0o700, tmp_path / "a" / "b" / "adapter_model.safetensors": 0o600}
+    for path, mode in private.items():
+        path.chmod(mode)
     assert write(tmp_path / "a" / "b", rank=2, overwrite=True).record.rank == 2
+    assert {path: path.stat().st_mode & 0o777 for path in private} == private
     (tmp_path / "a" / "b" / "notes.txt").write_text("mine")
     for folder in (tmp_path / "a" / "b", tmp_path / "a" / "b" / "notes.txt", kit.folder):
         with pytest.raises(InputError, match="not just an extracted adapter"):

@@ -1,6 +1,7 @@
 """Each model family against the cacheless reference, with prompts longer than any sliding window."""
 
 import copy
+import functools
 import math
 
 import pytest
@@ -8,9 +9,11 @@ import reference as ref
 import tiny
 import torch
 from cases import recite
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
+from internals import runner_of
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
 from counterpoint import LLM, InputError, Request
+from counterpoint.runners.base import Feed
 from counterpoint.runners.transformers import attention, selection
 from counterpoint.runners.transformers.fused import FUSED_FAMILIES
 
@@ -19,38 +22,40 @@ TOKENIZER = tiny.byte_tokenizer()
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [5.0] * 4, "factor": 4.0}
 
 
-def check_model(model, llm, prompts=(PROMPT, BARE), view=ref.view):
-    main, bare = (view(model, TOKENIZER.encode(text)) for text in prompts)
-    ask = {"prompt": prompts[0], "contrast_prompt": prompts[1], "ignore_eos": True, "logprobs": 5}
+def reference_rule(model, view=ref.view):
+    """AdaCAD by the model's uncached passes, each of which is made once."""
+    rule = ref.adacad(view(model, TOKENIZER.encode(PROMPT)), view(model, TOKENIZER.encode(BARE)))
+    remembered = functools.cache(lambda written: rule(list(written)))
+    return lambda written: remembered(tuple(written))
+
+
+def check_model(model, llm, rule=None):
+    rule = rule or reference_rule(model)
+    ask = {"prompt": PROMPT, "contrast_prompt": BARE, "ignore_eos": True, "logprobs": 5}
     greedy, beams = llm.generate([Request(max_tokens=14, **ask), Request(max_tokens=4, beams=2, **ask)])
-    ref.assert_follows(greedy, ref.adacad(main, bare))
-    assert beams.token_ids == ref.beam_search(ref.adacad(main, bare), 2, 4)
+    ref.assert_follows(greedy, rule)
+    assert beams.token_ids == ref.beam_search(rule, 2, 4)
     assert llm.stats.kv_bytes == 0
-    return ref.adacad(main, bare)
 
 
 def test_every_packed_family_is_tested():
     assert set(tiny.PACKED) == selection.PACKED_FAMILIES
 
 
-@pytest.mark.parametrize("chunk", [5, 19, 1024])
 @pytest.mark.parametrize("family", [*tiny.PACKED, *tiny.STOCK])
-def test_family(family, chunk):
+def test_family(family, tmp_path):
     model = tiny.random_model(family)
-    llm = LLM(model, TOKENIZER, max_step_tokens=chunk)
-    assert llm.runner.name == ("packed" if family in tiny.PACKED else "stock"), llm.runner.reason
-    assert ("no cache" in llm.runner.reason) == (family == "openai-gpt")
-    rule = check_model(model, llm)
-    choices = [" x", " a rather longer choice, with many tokens"]
+    rule, choices = reference_rule(model), [" x", " a longer choice of many tokens"]
     expected = [ref.score(rule, TOKENIZER.encode(text, add_special_tokens=False)) for text in choices]
-    assert llm.score(Request(prompt=PROMPT, contrast_prompt=BARE), choices) == pytest.approx(
-        expected, abs=5e-3
-    )
+    for chunk in (5, 19, 1024):
+        llm = LLM(model, TOKENIZER, max_step_tokens=chunk)
+        assert llm.runner.name == ("packed" if family in tiny.PACKED else "stock"), llm.runner.reason
+        assert ("no cache" in llm.runner.reason) == (family == "openai-gpt")
+        check_model(model, llm, rule)
+        scores = llm.score(Request(prompt=PROMPT, contrast_prompt=BARE), choices)
+        assert scores == pytest.approx(expected, abs=5e-3)
 
-
-@pytest.mark.parametrize("family", [*tiny.PACKED, *tiny.STOCK])
-def test_family_from_a_folder_with_hidden_states(family, tmp_path):
-    model = tiny.random_model(family)
+    # From a folder the weights are ours to fuse and repack.
     llm = LLM(tiny.save(tmp_path, model), TOKENIZER, device="cpu", max_step_tokens=30)
     prompt = TOKENIZER.encode(PROMPT)
     dola, search = llm.generate(
@@ -62,7 +67,7 @@ def test_family_from_a_folder_with_hidden_states(family, tmp_path):
     ref.assert_follows(dola, ref.dola(model, prompt, [0, 1]))
     ref.assert_follows(search, ref.contrastive_search(model, prompt))
     assert ("fused" in llm.runner.reason) == (family in FUSED_FAMILIES)
-    check_model(model, llm)
+    check_model(model, llm, rule)
 
 
 @pytest.mark.parametrize("runner", ["packed", "stock"])
@@ -95,7 +100,7 @@ def test_the_text_side_of_a_multimodal_checkpoint(tmp_path):
 
     base = tiny.perturbed(model, rank=4, only="mlp.down_proj")
     method = f"lgcd:base={tiny.save(tmp_path / 'base', base)},rank=4"
-    views = (ref.view(own, TOKENIZER.encode(PROMPT)) for own in (model, base))
+    views = (ref.view(module, TOKENIZER.encode(PROMPT)) for module in (model, base))
     ref.assert_follows(llm.generate(prompt=PROMPT, method=method, max_tokens=5, logprobs=5), ref.lgcd(*views))
 
 
@@ -112,13 +117,14 @@ def test_an_encoder_decoder_model():
 
     llm = LLM(model, TOKENIZER)
     assert str(llm.runner) == "stock (the model has an encoder; the model runs with its own cache)"
-    rule = check_model(model, llm, view=ref.encoder_view)
+    rule = reference_rule(model, ref.encoder_view)
+    check_model(model, llm, rule)
     expected = ref.score(rule, TOKENIZER.encode("yes", add_special_tokens=False))
     assert llm.score(Request(prompt=PROMPT, contrast_prompt=BARE), ["yes"]) == pytest.approx(
         [expected], abs=1e-3
     )
     asked = {"prompt": "Say <yes>", "context_between": [("<", ">")], "method": recite(TOKENIZER, "yes")}
-    whole, bare = (llm.score(Request(prompt=own), ["yes"])[0] for own in ("Say <yes>", "Say <>"))
+    whole, bare = (llm.score(Request(prompt=text), ["yes"])[0] for text in ("Say <yes>", "Say <>"))
     assert llm.generate(**asked, cite=True).citations[0].dependence == pytest.approx(whole - bare, abs=1e-3)
     for method in ("dola", "contrastive-search", "lgcd:adapter=anywhere"):
         with pytest.raises(InputError, match="has an encoder"):
@@ -180,6 +186,37 @@ def test_half_precision_stays_finite_and_close(kit, llm, dtype, runner):
         assert all(math.isfinite(step.divergence) for step in completion.trace)
         assert all(math.isfinite(entry.contrasted) for entry in completion.logprobs)
         assert half.score(request, [" the sea"]) == pytest.approx(llm.score(request, [" the sea"]), rel=0.05)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("runner", ["packed", "paged", "stock"])
+@pytest.mark.parametrize("shared", [False, True], ids=["alone", "shared cache"])
+@torch.inference_mode()
+def test_half_precision_is_as_exact_as_transformers_own(tmp_path, dtype, runner, shared, request):
+    """Keys with a large common part, as real models have, make scores that are large and close together."""
+    if shared and runner == "packed":
+        reason = "over several segments, the packed runner rounds attention scores to half precision"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+    model = tiny.random_model(attention_bias=True, num_hidden_layers=1, rope_theta=1e12)
+    attention = model.model.layers[0].self_attn
+    for projection in (attention.q_proj, attention.k_proj):
+        projection.bias.view(-1, 8)[:, 3] = 40
+        projection.weight.view(-1, 8, 32)[:, 3] = 0
+    folder = tiny.save(tmp_path, model.to(dtype))
+    tokens, cut = TOKENIZER.encode(PROMPT * 2), -12
+    exact, theirs = (
+        ref.run(AutoModelForCausalLM.from_pretrained(folder, dtype=kind), tokens).logits[0, cut:].float()
+        for kind in (torch.float32, dtype)
+    )
+
+    half = runner_of(LLM(folder, dtype=dtype, device="cpu", runner=runner, kv_memory="4MB"))
+    cache = half.new_cache()
+    cache.reserve(len(tokens[:cut]))
+    half.run([Feed(cache, tokens[:cut])])
+    cache = cache.fork(cache.length) if shared else cache
+    cache.reserve(len(tokens))
+    ours = torch.cat([half.run([Feed(cache, [token], logits=1)])[0].logits for token in tokens[cut:]])
+    assert (ours - exact).norm() <= 2 * (theirs - exact).norm()
 
 
 def test_a_loaded_model_is_left_as_it_was(kit):

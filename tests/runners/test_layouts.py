@@ -55,7 +55,7 @@ def test_a_16_bit_checkpoint_in_float32(tmp_path, family, stored):
 def test_weights_that_are_not_compact_stay_in_float32_in_every_model(tmp_path):
     folder = tiny.save(tmp_path / "main", tiny.random_model("llama").to(torch.bfloat16))
     amateur = tiny.save(tmp_path / "amateur", tiny.random_model("gpt2").to(torch.bfloat16))
-    compact, full = (LLM(folder, TOKENIZER, device="cpu", compact_weights=own) for own in (True, False))
+    compact, full = (LLM(folder, TOKENIZER, device="cpu", compact_weights=on) for on in (True, False))
     request = Request(prompt=PROMPT, method=f"cd:amateur={amateur}", max_tokens=8)
     assert full.generate(request).token_ids == compact.generate(request).token_ids
     heads = [type(model.module.get_output_embeddings()) for model in models_of(full)]
@@ -78,7 +78,7 @@ def test_int8_is_close_but_not_exact(tmp_path, family):
     model = tiny.random_model(family)
     base = tiny.save(tmp_path / "base", tiny.perturbed(model))
     folder = tiny.save(tmp_path / "model", model)
-    exact, rounded = (LLM(folder, TOKENIZER, device="cpu", quantization=own) for own in (None, "int8"))
+    exact, rounded = (LLM(folder, TOKENIZER, device="cpu", quantization=kind) for kind in (None, "int8"))
     assert "int8" in rounded.runner.reason
     for method in ("adacad", f"lgcd:base={base}"):
         request = Request(prompt=PROMPT, contrast_prompt="A", method=method)

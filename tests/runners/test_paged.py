@@ -1,7 +1,6 @@
 """The paged runner's logic. On a CPU, stand-ins take the place of the fused kernel and of recording."""
 
-import inspect
-
+import paged_on_cpu
 import pytest
 import reference as ref
 import tiny
@@ -12,28 +11,32 @@ from test_families import check_model
 from torch.overrides import TorchFunctionMode
 
 from counterpoint import LLM, InputError, Request
-from counterpoint.runners.transformers import paged_attention
+from counterpoint.runners.transformers import selection
 from counterpoint.runners.transformers.fused import FUSED_FAMILIES
+from counterpoint.runners.transformers.paged import paging_obstacle
+from counterpoint.runners.transformers.paged_attention import Queries, paged_attention
+from counterpoint.runners.transformers.paged_cache import PAGE_TOKENS
 from counterpoint.sampling import batch as draws
 
 PAGED = {"runner": "paged", "device": "cpu", "kv_memory": "32MB"}
 
 
 @pytest.mark.parametrize("family", sorted(FUSED_FAMILIES))
-def test_each_family_across_the_edge_of_a_page(tmp_path, family):
+def test_each_family(tmp_path, family):
     model = tiny.random_model(family)
-    llm = LLM(tiny.save(tmp_path, model), tiny.byte_tokenizer(), max_step_tokens=200, **PAGED)
+    llm = LLM(tiny.save(tmp_path, model), tiny.byte_tokenizer(), max_step_tokens=30, **PAGED)
     assert llm.runner.name == "paged"
-    check_model(model, llm, prompts=("0123456789" * 51, "abcdefghij" * 25))
+    check_model(model, llm)
 
 
 def test_each_method_in_one_batch(kit, monkeypatch):
     monkeypatch.setattr(draws, "CPU_GROUP_ROWS", draws.ACCELERATOR_GROUP_ROWS)
     rules = {spec: rule for spec, rule in references(kit).items() if "shared" not in spec}
     requests = [Request(QUESTION, context=CONTEXT, method=kit.spec(spec)) for spec in rules]
-    batch = LLM(kit.folder, **PAGED).generate(requests * 2, max_tokens=8, trace=True, ignore_eos=True)
-    for done, rule in zip(batch, [*rules.values()] * 2, strict=True):
+    batch = LLM(kit.folder, **PAGED).generate(requests * 2, max_tokens=5, trace=True, ignore_eos=True)
+    for done, twin, rule in zip(batch[: len(rules)], batch[len(rules) :], rules.values(), strict=True):
         ref.assert_follows(done, rule)
+        assert twin.token_ids == done.token_ids
 
 
 def test_a_few_graphs_serve_a_batch_that_shrinks(kit, untuned):
@@ -69,7 +72,7 @@ def test_a_step_reads_from_the_device_once(kit):
         {"temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.2, "min_tokens": 50},
     ]
     streams = [
-        llm.stream(QUESTION, context=CONTEXT, method=own, **more) for own in methods for more in variations
+        llm.stream(QUESTION, context=CONTEXT, method=spec, **more) for spec in methods for more in variations
     ]
     for stream in streams:
         next(stream)
@@ -79,14 +82,45 @@ def test_a_step_reads_from_the_device_once(kit):
     assert reads.count == 5
 
 
+def attention_inputs(device, dtype):
+    """Three sequences, whose pages lie out of order: a prompt, a decoding step, and a draft across a page."""
+    generator = torch.Generator().manual_seed(0)
+    query = torch.randn(9, 4, 16, generator=generator).to(device, dtype)
+    pool = torch.randn(2, 6, PAGE_TOKENS, 2, 16, generator=generator).to(device, dtype)
+    parts = ([0, 5, 6, 9], [5, 300, 257], [[3, 0], [4, 1], [5, 2]])
+    bounds, key_counts, pages = (torch.tensor(part, dtype=torch.int32, device=device) for part in parts)
+    return query, pool, Queries(bounds, key_counts, pages, longest=5)
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_the_kernel_equals_attention_written_out(window):
+    """On a machine with CUDA this is the real kernel, and elsewhere its stand-in."""
+    on_cuda = torch.cuda.is_available()
+    query, pool, queries = attention_inputs(*(("cuda", torch.float16) if on_cuda else ("cpu", torch.float32)))
+    found = paged_attention(query, pool, queries, 0.4, window)
+    places = [(0, 0), (0, 1), (0, 2), (0, 3), (0, 4), (1, 299), (2, 254), (2, 255), (2, 256)]
+    for token, (sequence, position) in enumerate(places):
+        visible = slice(max(position + 1 - window, 0) if window else 0, position + 1)
+        keys, values = pool[:, queries.pages[sequence]].flatten(1, 2)[:, visible].float()
+        for head in range(4):
+            weights = (keys[:, head // 2] @ query[token, head].float() * 0.4).softmax(0)
+            torch.testing.assert_close(
+                found[token, head].float(), weights @ values[:, head // 2], atol=5e-3, rtol=0
+            )
+
+
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="torch has paged attention from 2.13")
-def test_the_stand_in_takes_the_real_kernels_arguments():
-    real, stand_in = (
-        inspect.signature(f).parameters
-        for f in (paged_attention.flash_kernel(), paged_attention.portable_kernel)
-    )
-    assert list(stand_in)[:7] == list(real)[:7]
-    assert stand_in.keys() <= real.keys()
+def test_the_real_kernel_takes_the_call(monkeypatch):
+    """On the meta device, torch checks the call's arguments and works out its result's shape."""
+    monkeypatch.setattr(f"{paged_attention.__module__}.flash_kernel", paged_on_cpu.real_kernel)
+    query, pool, queries = attention_inputs("meta", torch.float16)
+    assert paged_attention(query, pool, queries, 0.4, 3).shape == query.shape
+
+
+def test_with_no_stand_in_a_cpu_is_refused(kit, monkeypatch):
+    monkeypatch.setattr(selection, "paging_obstacle", paging_obstacle)
+    with pytest.raises(InputError, match="its kernel needs CUDA"):
+        LLM(kit.folder, **PAGED)
 
 
 def test_what_the_paged_runner_cannot_do_is_refused(kit, tmp_path):

@@ -1,4 +1,4 @@
-"""`counterpoint extract`."""
+"""The `counterpoint extract` command, and the tables that it prints."""
 
 import re
 from collections import defaultdict
@@ -15,7 +15,7 @@ from counterpoint.cli.reading import read_text
 from counterpoint.cli.tables import show_table
 
 if TYPE_CHECKING:
-    from counterpoint.extraction.check import Check
+    from counterpoint.extraction.check import DivergenceCheck
 
 
 def extract(
@@ -77,7 +77,7 @@ def extract(
     print(f"Wrote {output}. Use it on {adapted} as the method {LGCD(adapter=str(output))}")
 
 
-def _show_check(check: "Check", text: str) -> None:
+def _show_check(check: "DivergenceCheck", text: str) -> None:
     divergences = {
         "The fine-tune": check.before,
         "With the adapter": check.after,
@@ -86,9 +86,9 @@ def _show_check(check: "Check", text: str) -> None:
         "With scope all at full rank": check.all_restored,
     }
     rows = [
-        [name, f"{own:.4f}", f"{check.share(own):.0%}"]
-        for name, own in divergences.items()
-        if own is not None
+        [name, f"{nats:.4f}", f"{check.share(nats):.0%}"]
+        for name, nats in divergences.items()
+        if nats is not None
     ]
     show_table(
         f"KL from the base, on {check.tokens} tokens of {text}", ["", "nats a token", "removed"], rows, 1

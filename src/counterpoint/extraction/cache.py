@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from counterpoint.errors import InputError
 from counterpoint.extraction.checkpoint import Checkpoint, LoadedWeights, WeightSource, refuse_quantised
 from counterpoint.extraction.destination import check_destination
-from counterpoint.extraction.extract import extract_weights
+from counterpoint.extraction.extract import approximate_difference, save_adapter
 from counterpoint.extraction.scopes import layers_in_scope
 from counterpoint.methods.base import ExtractedFrom, Scope
 from counterpoint.models.adapter_folder import FORMAT_VERSION, RECORD
@@ -72,8 +72,9 @@ class ExtractionCache:
         if (folder / RECORD).is_file():
             return folder
         check_destination(folder, overwrite=False)
+        factors, record = approximate_difference(base, adapted, rank, scope, progress=True)
         try:
-            extract_weights(base, adapted, folder, rank=rank, scope=scope, overwrite=False, progress=True)
+            save_adapter(folder, factors, record, adapted, overwrite=False)
         except InputError:
             # Another process may have finished the same extraction first.
             if not (folder / RECORD).is_file():
@@ -88,7 +89,8 @@ def _weights_hash(source: WeightSource, scope: Scope) -> str:
     # Reading a large checkpoint is slow, so its hash is kept for as long as its files stay the same.
     memo = cache_folder() / "hashes" / hashlib.sha256(f"{source.stamp()} {scope}".encode()).hexdigest()
     with suppress(OSError):
-        if len(known := memo.read_text(encoding="ascii")) == HASH_LENGTH:
+        known = memo.read_text(encoding="ascii")
+        if len(known) == HASH_LENGTH:  # another process may be writing it
             return known
     found = _hash_matrices(source, scope)
     with suppress(OSError):  # a cache that is read-only still serves the adapters that it has

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from counterpoint.errors import InputError
-from counterpoint.extraction.pair import Pair, Windows
+from counterpoint.extraction.model_pair import ModelPair, Windows
 from counterpoint.extraction.progress import counted
 from counterpoint.extraction.scopes import clear_keys
 from counterpoint.methods.base import Scope
@@ -20,19 +20,17 @@ WARM_UP = 0.1
 UNCHANGED_SHARE = 0.01
 
 
-def calibrate(
-    pair: Pair, scope: Scope, start: Mapping[str, Factors], windows: Windows, steps: int, progress: bool
+def train_factors(
+    pair: ModelPair, scope: Scope, start: Mapping[str, Factors], windows: Windows, steps: int, progress: bool
 ) -> dict[str, Factors]:
-    """Each step is on one window."""
+    """Return the factors after `steps` steps of training from `start`, each on one of the `windows`."""
     device = pair.adapted.device
-    factors = {
-        name: Factors(
-            *(factor.to(device, copy=True).requires_grad_() for factor in _movable(pair, name, own))
-        )
-        for name, own in start.items()
-    }
-    parameters = [factor for own in factors.values() for factor in own]
-    groups = [{"params": list(own), "lr": LEARNING_RATE * _typical(own.down)} for own in factors.values()]
+    factors, groups = {}, []
+    for name, initial in start.items():
+        down, up = (factor.to(device, copy=True).requires_grad_() for factor in _movable(pair, name, initial))
+        factors[name] = Factors(down, up)
+        groups.append({"params": [down, up], "lr": LEARNING_RATE * _typical(down)})
+    parameters = [factor for both in factors.values() for factor in both]
     optimiser = torch.optim.Adam(groups, betas=(0.9, 0.99))
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimiser,
@@ -46,17 +44,17 @@ def calibrate(
             if not loss.isfinite():
                 raise InputError("A model overflowed while calibrating. Use --dtype float32 or bfloat16.")
             loss.backward()
-            for name, own in factors.items():
-                if scope == "qv" and own.up.grad is not None:
-                    clear_keys(pair.adapted, name, own.up.grad)
+            for name, (_, up) in factors.items():
+                if scope == "qv" and up.grad is not None:
+                    clear_keys(pair.adapted, name, up.grad)
             torch.nn.utils.clip_grad_norm_(parameters, 1.0)
             optimiser.step()
             optimiser.zero_grad()
             schedule.step()
-    return {name: Factors(*(factor.detach().cpu() for factor in own)) for name, own in factors.items()}
+    return {name: Factors(down.detach().cpu(), up.detach().cpu()) for name, (down, up) in factors.items()}
 
 
-def _movable(pair: Pair, name: str, factors: Factors) -> Factors:
+def _movable(pair: ModelPair, name: str, factors: Factors) -> Factors:
     """Where the two matrices are the same, both factors are zero, and neither would get a gradient."""
     if factors.down.any():
         return factors

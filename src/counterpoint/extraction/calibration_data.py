@@ -1,79 +1,124 @@
-"""The texts that an extraction is calibrated and checked on, and the two models that read them."""
+"""Cuts the texts that an adapter is calibrated and checked on into windows of tokens."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+
+from transformers import PreTrainedTokenizerBase
 
 from counterpoint.errors import InputError, warn
-from counterpoint.extraction.calibrate import calibrate
-from counterpoint.extraction.check import CHECKED_WINDOWS, Check, check_adapter
-from counterpoint.extraction.pair import WINDOW, Pair, PairTokenizer, Windows
-from counterpoint.methods.base import Scope
-from counterpoint.models.adapter_folder import Factors
-from counterpoint.models.loading import LoadSettings, choose_device, choose_dtype
+from counterpoint.extraction.checkpoint import Checkpoint
+from counterpoint.extraction.model_pair import Windows
+from counterpoint.models.loading import LoadSettings, load_tokenizer
+from counterpoint.prompts.encoder import TextEncoder
 
-DEFAULT_STEPS = 200
+WINDOW = 256
+LEAST_TOKENS = 64
+CHECKED_WINDOWS = 16
 # With no text to check on, one window in this many is kept out of the calibration.
 HELD_OUT = 8
 
 
-@dataclass
-class Study:
-    load: Callable[[], Pair]
+@dataclass(frozen=True)
+class CalibrationData:
+    """The windows to train on, if any, and others to check on. `vocabulary` is the base tokenizer's size."""
+
     training: Windows
-    steps: int
     checked: Windows
-
-    @cached_property
-    def _pair(self) -> Pair:
-        return self.load()
-
-    def calibrate(self, scope: Scope, factors: Mapping[str, Factors], progress: bool) -> dict[str, Factors]:
-        return calibrate(self._pair, scope, factors, self.training, self.steps, progress)
-
-    def check(
-        self, scope: Scope, factors: Mapping[str, Factors], start: Mapping[str, Factors] | None
-    ) -> Check:
-        return check_adapter(self._pair, scope, factors, start, self.checked)
+    vocabulary: int
 
 
-def plan_study(
-    base: str,
-    adapted: str,
+def calibration_data(
+    base: Checkpoint,
+    adapted: Checkpoint,
     settings: LoadSettings,
-    base_revision: str | None,
     *,
     check: str | None,
     calibrate: str | None,
-    steps: int | None,
-) -> Study | None:
-    """Refuses what it can before any weights are read."""
-    if steps is not None and (calibrate is None or not isinstance(steps, int) or steps < 1):
-        raise InputError(
-            f"steps cannot be {steps!r}. It is a positive whole number, and goes with calibrate."
-        )
-    if check is None and calibrate is None:
-        if settings.dtype or settings.device:
-            raise InputError("dtype and device apply only with check or calibrate, which load the models.")
-        return None
-    choose_dtype(settings.dtype, choose_device(settings.device))
-    tokenizer = PairTokenizer(base, adapted, settings, base_revision)
-    steps = 0 if calibrate is None else steps or DEFAULT_STEPS
-    training = [] if calibrate is None else tokenizer.windows(calibrate, "calibrate", steps + CHECKED_WINDOWS)
-    if check is not None:
-        checked = tokenizer.windows(check, "check", CHECKED_WINDOWS)
-        if calibrate and (check in calibrate or calibrate in check):
-            warn(
-                "One of the two texts holds the other, so the check flatters the adapter. Use different ones."
+    steps: int,
+) -> CalibrationData:
+    """Tokenise the two texts, of which one may be `None`, for `steps` steps of training."""
+    for purpose, text in [("check", check), ("calibrate", calibrate)]:
+        if not isinstance(text, str | None):
+            raise InputError(f"{purpose} takes the text itself, not {text!r:.80}. Read the file first.")
+    tokenizer = _shared_tokenizer(base, adapted, settings)
+
+    # A check on text that the adapter was trained on would flatter it.
+    check_label, calibrate_label = "check", "calibrate"
+    if check and calibrate:
+        if check.strip() == calibrate.strip():
+            check = None
+        elif check.strip() in calibrate:
+            calibrate, calibrate_label = (
+                calibrate.replace(check.strip(), ""),
+                "calibrate, less that for check,",
             )
-    elif len(training) < 2:
+        elif calibrate.strip() in check:
+            check, check_label = check.replace(calibrate.strip(), ""), "check, less that for calibrate,"
+
+    training = []
+    if calibrate is not None:
+        training = _windows(tokenizer, calibrate, calibrate_label, steps + CHECKED_WINDOWS)
+    if check is not None:
+        checked = _windows(tokenizer, check, check_label, CHECKED_WINDOWS)
+    else:
+        training, checked = _hold_out(training)
+    return CalibrationData(training, checked, len(tokenizer))
+
+
+def _hold_out(windows: Windows) -> tuple[Windows, Windows]:
+    """The windows to train on, and those to check on."""
+    if len(windows) < 2:
         raise InputError(
             f"The text for calibrate is too short to hold a part out. Give {2 * WINDOW} tokens or more."
         )
-    else:
-        held = range(1, len(training), max(HELD_OUT, -(-len(training) // CHECKED_WINDOWS)))
-        checked = [training[index] for index in held]
-        training = [window for index, window in enumerate(training) if index not in held]
-    return Study(
-        partial(Pair, base, adapted, settings, base_revision, tokenizer.size), training, steps, checked
-    )
+    spacing = max(HELD_OUT, -(-len(windows) // CHECKED_WINDOWS))
+    held = range(1, len(windows), spacing)
+    training = [window for index, window in enumerate(windows) if index not in held]
+    return training, [windows[index] for index in held]
+
+
+def _windows(tokenizer: PreTrainedTokenizerBase, text: str, purpose: str, most: int) -> Windows:
+    """At most `most` windows, spread evenly over the text."""
+    encoder = TextEncoder(tokenizer)
+    tokens = encoder.encode(encoder.shield(text), add_special_tokens=False)
+    if len(tokens) < LEAST_TOKENS:
+        raise InputError(
+            f"The text for {purpose} has {len(tokens)} tokens. Give {LEAST_TOKENS} at the least, and "
+            "better some thousands."
+        )
+    bos = tokenizer.bos_token_id
+    start = [bos] if encoder.encode("a", add_special_tokens=True)[0] == bos else []
+    edges = range(0, len(tokens) - LEAST_TOKENS + 1, WINDOW)
+    count = min(most, len(edges))
+    chosen = [edges[index * len(edges) // count] for index in range(count)]
+    return [[*start, *tokens[edge : edge + WINDOW]] for edge in chosen]
+
+
+def _shared_tokenizer(
+    base: Checkpoint, adapted: Checkpoint, settings: LoadSettings
+) -> PreTrainedTokenizerBase:
+    """The base's tokenizer, once it is known that the fine-tune reads its tokens alike."""
+    base_tokenizer = load_tokenizer(base.name, replace(settings, revision=base.revision))
+    adapted_tokenizer = load_tokenizer(adapted.name, replace(settings, revision=adapted.revision))
+    adapted_ids = adapted_tokenizer.get_vocab()
+    base_ids = _ordinary_tokens(base_tokenizer)
+    moved = [token for token, index in base_ids.items() if adapted_ids.get(token) != index]
+    if moved:
+        raise InputError(
+            f"{adapted.name} has another tokenizer than {base.name}: {len(moved)} tokens, such as "
+            f"{moved[0]!r}, are missing or have other ids. Their predictions cannot be compared, so extract "
+            "with no text to check or calibrate on."
+        )
+    size = len(base_tokenizer)
+    added = sum(index >= size for index in _ordinary_tokens(adapted_tokenizer).values())
+    if added:
+        warn(
+            f"{adapted.name} has {added} tokens that {base.name} lacks. The text is split into the base's "
+            "tokens, and the two are compared on those alone."
+        )
+    return base_tokenizer
+
+
+def _ordinary_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
+    """A fine-tune often renames the base's reserved tokens, which no text holds."""
+    special = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+    return {token: index for token, index in tokenizer.get_vocab().items() if index not in special}

@@ -9,12 +9,11 @@ from dataclasses import dataclass
 import torch
 
 from counterpoint.errors import InputError
-from counterpoint.extraction.pair import Pair, Windows
+from counterpoint.extraction.model_pair import ModelPair, Windows
 from counterpoint.extraction.scopes import layers_in_scope
 from counterpoint.methods.base import Scope
 from counterpoint.models.adapter_folder import Factors
 
-CHECKED_WINDOWS = 16
 LITTLE = 0.25
 WORTH_ADVISING = 0.05
 # Below this many nats for each token, two models differ by rounding alone.
@@ -22,11 +21,15 @@ SAME = 1e-5
 
 
 @dataclass(frozen=True)
-class Check:
-    """Divergences are KL(base ‖ ·) in nats for each token."""
+class DivergenceCheck:
+    """How close an adapter takes the fine-tune to its base on a text of `tokens` tokens.
+
+    The divergences are KL(base ‖ ·), in nats for each token.
+    """
 
     tokens: int
     before: float
+    """Of the fine-tune alone."""
     after: float
     """With the adapter."""
     margin: float | None
@@ -44,10 +47,12 @@ class Check:
         return self.share(self.after)
 
     def share(self, divergence: float) -> float:
+        """Return the share of the fine-tune's divergence that is gone when `divergence` is left."""
         return 1 - divergence / self.before if self.before > SAME else 0.0
 
     @property
     def advice(self) -> list[str]:
+        """Sentences on what would remove more, if the adapter removes little."""
         calibrated = self.uncalibrated is not None
         if self.uncalibrated is not None and self.after > self.uncalibrated + SAME:
             return [
@@ -73,13 +78,13 @@ class Check:
 
 @torch.no_grad()
 def check_adapter(
-    pair: Pair,
+    pair: ModelPair,
     scope: Scope,
     factors: Mapping[str, Factors],
     start: Mapping[str, Factors] | None,
     windows: Windows,
-) -> Check:
-    """`start` has the factors from before calibration."""
+) -> DivergenceCheck:
+    """Measure the divergences on the `windows`. `start` has the factors from before any calibration."""
     try:
         widest: Scope = "all"
         layers_in_scope(pair.adapted, widest, "")
@@ -87,26 +92,29 @@ def check_adapter(
         widest = scope
     sums = []  # [windows, variants], in nats
     for window in windows:
-        target, own = pair.logprobs(pair.base, window), []
+        target = pair.logprobs(pair.base, window)
         variants: list[AbstractContextManager[None]] = [
             nullcontext(),
             pair.adapted_by(factors),
             pair.restored(scope),
             pair.restored(widest),
         ]
-        for variant in [*variants, pair.adapted_by(start)] if start else variants:
+        if start:
+            variants.append(pair.adapted_by(start))
+        nats = []
+        for variant in variants:
             with variant:
-                own.append(float(pair.divergence(target, window)) * len(window))
-        sums.append(own)
+                nats.append(float(pair.divergence(target, window)) * len(window))
+        sums.append(nats)
     tokens = sum(map(len, windows))
     before, after, in_scope, anywhere, *others = (sum(column) / tokens for column in zip(*sums, strict=True))
     if not math.isfinite(before + after):
         raise InputError("A model overflowed on the text. Use --dtype float32 or bfloat16.")
     margin = None
     if len(sums) > 1 and before > SAME:
-        spread = statistics.stdev(own[1] - after / before * own[0] for own in sums)
+        spread = statistics.stdev(nats[1] - after / before * nats[0] for nats in sums)
         margin = 2 * spread * math.sqrt(len(sums)) / (before * tokens)
-    return Check(
+    return DivergenceCheck(
         tokens,
         before,
         after,

@@ -30,7 +30,7 @@ FLOAT_TYPES = (
 
 
 class WeightSource(ABC):
-    """A model's linear layers, by module name."""
+    """A model's linear layers, by module name. `shapes` has the shape of each layer's weight."""
 
     name: str
     revision: str | None = None
@@ -40,36 +40,44 @@ class WeightSource(ABC):
 
     @abstractmethod
     def read(self, layer: str) -> Tensor:
-        """The weight as it is stored. It must not be changed."""
+        """Return a layer's weight as it is stored, on the CPU. It must not be changed."""
 
     @abstractmethod
-    def digests(self) -> dict[str, str]: ...
+    def digests(self) -> dict[str, str]:
+        """Return what `matrix_digests` gives for the loaded model."""
 
     @abstractmethod
     def stamp(self) -> str:
-        """A text that is quick to get, and changes when the weights are written again."""
+        """Return a text that is quick to get, and changes when the weights are written again."""
 
 
 class LoadedWeights(WeightSource):
+    """The weights of a model in memory."""
+
     def __init__(self, name: str, module: PreTrainedModel) -> None:
         self.name, self.module = name, module
         self._layers = linear_layers(module)
         self.shapes = {name: tuple(layer.weight.shape) for name, layer in self._layers.items()}
 
     def read(self, layer: str) -> Tensor:
+        """Return the layer's weight, fetched first if it is offloaded."""
         with align_module_device(self._layers[layer]):
             return self._layers[layer].weight.detach().cpu()
 
     def digests(self) -> dict[str, str]:
+        """Return the digests of the weights as they are now."""
         return matrix_digests(self.module)
 
     def stamp(self) -> str:
+        """Return each weight's address, and torch's count of the changes made to it."""
         weights = [layer.weight for layer in self._layers.values()]
-        # torch counts the changes that are made to a tensor in place, except in inference mode.
+        # A tensor that was made in inference mode has no such count.
         return str([(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights])
 
 
 class Checkpoint(WeightSource):
+    """The weights in the files of a folder or hub id. The model is never loaded."""
+
     def __init__(self, name: str, revision: str | None = None, trust_remote_code: bool = False) -> None:
         self.name, self.revision = locate(name), revision
         if peft_base(self.name, revision):
@@ -85,13 +93,17 @@ class Checkpoint(WeightSource):
         with loading(self.name), torch.device("meta"):
             self.module = auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
 
+        self.files = self._weight_files()
+        self.shapes = {}
+        self._places: dict[str, tuple[Path, str]] = {}
+        self._find_layers()
+
+    def _find_layers(self) -> None:
+        """Note each linear layer's shape, and the file and key under which it is stored."""
         transforms = get_model_conversion_mapping(self.module)
         renamings = [item for item in transforms if isinstance(item, WeightRenaming)]
         converters = [item for item in transforms if isinstance(item, WeightConverter)]
         parameters, layers = self.module.state_dict(), linear_layers(self.module)
-        self.shapes = {}
-        self._places: dict[str, tuple[Path, str]] = {}
-        self.files = self._weight_files()
         for file in self.files:
             with loading(self.name):
                 contents = _contents(file)
@@ -107,6 +119,7 @@ class Checkpoint(WeightSource):
                     self.shapes[layer], self._places[layer] = shape, (file, key)
 
     def read(self, layer: str, step: int = 1) -> Tensor:
+        """Return every `step`th row of the layer's weight."""
         # The file is mapped anew each time, so pages that were read leave memory with their tensor.
         file, key = self._places[layer]
         with loading(self.name):
@@ -118,12 +131,14 @@ class Checkpoint(WeightSource):
         return tensor[::step]
 
     def digests(self) -> dict[str, str]:
+        """Return the digests, reading only the sampled rows."""
         return {
             layer: sample_digest(self.read(layer, sample_step(shape[0])))
             for layer, shape in self.shapes.items()
         }
 
     def stamp(self) -> str:
+        """Return each file's path, size and times of change."""
         stats = {str(file): file.stat() for file in self.files}
         return str([(file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats.items()])
 
@@ -159,6 +174,7 @@ class Checkpoint(WeightSource):
 
 
 def refuse_quantised(name: str) -> InputError:
+    """Return the error for extracting from the quantised model `name`."""
     return InputError(
         f"{name} is quantised, and rounding would swamp the difference. Extract from the unquantised "
         "checkpoints, then use lgcd:adapter=DIR,verify=false on the quantised model."

@@ -1,4 +1,4 @@
-"""Makes a folder appear whole or not at all."""
+"""Writes an adapter's folder so that it appears whole or not at all."""
 
 import shutil
 import tempfile
@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from counterpoint.atomic_files import copy_permissions
 from counterpoint.errors import InputError, writing
 from counterpoint.models.adapter_folder import CONFIG, RECORD, WEIGHTS
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:
-    """Refuses now what would otherwise fail after the work."""
+    """Refuse, before any work, a folder that cannot be written or holds files that must be kept."""
     with writing(folder):
         if folder.exists():
             contents = {entry.name for entry in folder.iterdir()} if folder.is_dir() else {folder.name}
@@ -33,7 +34,7 @@ def check_destination(folder: Path, overwrite: bool) -> None:
 
 @contextmanager
 def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
-    """Yields a folder to fill, which is then renamed to `folder`."""
+    """Yield a folder to fill, which then takes the place and the permissions of `folder`."""
     with writing(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
         workspace = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
@@ -43,6 +44,9 @@ def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
             yield new
             check_destination(folder, overwrite)
             if folder.exists():
+                for file in folder.iterdir():
+                    copy_permissions(file, new / file.name)
+                copy_permissions(folder, new)
                 folder.rename(old)
             new.rename(folder)
         finally:

@@ -3,19 +3,20 @@
 import math
 import os
 import typing
-import warnings
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from counterpoint.errors import CounterpointWarning, InputError
-from counterpoint.extraction.calibration_data import Study, plan_study
-from counterpoint.extraction.check import Check
+from counterpoint.errors import InputError, warn
+from counterpoint.extraction.calibrate import train_factors
+from counterpoint.extraction.calibration_data import calibration_data
+from counterpoint.extraction.check import DivergenceCheck, check_adapter
 from counterpoint.extraction.checkpoint import Checkpoint, WeightSource
 from counterpoint.extraction.destination import check_destination, staged
+from counterpoint.extraction.model_pair import ModelPair
 from counterpoint.extraction.progress import counted
 from counterpoint.extraction.scopes import clear_keys, layers_in_scope
 from counterpoint.extraction.svd import low_rank
@@ -28,24 +29,29 @@ from counterpoint.models.adapter_folder import (
     ModelRecord,
     write_adapter,
 )
-from counterpoint.models.loading import LoadSettings
+from counterpoint.models.loading import LoadSettings, choose_device, choose_dtype
 from counterpoint.models.matrices import fingerprint
+
+DEFAULT_RANK = 32
+DEFAULT_STEPS = 200
 
 
 @dataclass(frozen=True)
 class Extraction:
-    """Shares are of the squared difference, and `None` where there was no difference."""
+    """What `extract` wrote: the `folder`, its `record`, and the `check` on a text if there was one."""
 
     folder: Path
     record: AdapterRecord
-    check: Check | None = None
+    check: DivergenceCheck | None = None
 
     @property
     def kept(self) -> float | None:
+        """The share of the squared difference that the adapter holds, or `None` if there was none."""
         return _share(self.record.matrices.values())
 
     @property
     def kept_by_matrix(self) -> dict[str, float | None]:
+        """The same share for each matrix, by its name."""
         return {name: _share([matrix]) for name, matrix in self.record.matrices.items()}
 
 
@@ -54,7 +60,7 @@ def extract(
     adapted: str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
-    rank: int = 32,
+    rank: int = DEFAULT_RANK,
     scope: Scope = "ffn",
     check: str | None = None,
     calibrate: str | None = None,
@@ -67,53 +73,67 @@ def extract(
     overwrite: bool = False,
     progress: bool = True,
 ) -> Extraction:
-    """Writes a PEFT folder for `adapted` that approximates `base`. Each is a hub id or a folder.
+    """Write a LoRA for the fine-tune `adapted` that takes it back towards `base`, into the folder `output`.
 
-    `calibrate` is a text to train it on for `steps`, and `check` one to measure it on. Both load the models.
+    Each model is a hub id or a folder, and is read one matrix at a time. The difference in each matrix of
+    `scope` (`ffn`, `qv` or `all`) is approximated at `rank`. `overwrite` replaces an earlier adapter.
+
+    `calibrate` is a text on which the adapter is then trained for `steps` steps (default 200), and `check` a
+    text on which it is measured. Either loads both models, with `dtype` and `device`.
     """
     if not isinstance(rank, int) or rank < 1:
         raise InputError(f"rank cannot be {rank!r}. Give a positive whole number, such as 32.")
     if scope not in typing.get_args(Scope):
         raise InputError(f"Unknown scope {scope!r}. Use ffn, qv or all.")
+    if steps is not None and (calibrate is None or not isinstance(steps, int) or steps < 1):
+        raise InputError(
+            f"steps cannot be {steps!r}. It is a positive whole number, and goes with calibrate."
+        )
+    has_text = check is not None or calibrate is not None
+    if (dtype or device) and not has_text:
+        raise InputError("dtype and device apply only with check or calibrate, which load the models.")
     folder = Path(output).expanduser().resolve()
     check_destination(folder, overwrite)
-    names = os.fspath(base), os.fspath(adapted)
     sources = (
-        Checkpoint(names[0], base_revision, trust_remote_code),
-        Checkpoint(names[1], adapted_revision, trust_remote_code),
+        Checkpoint(os.fspath(base), base_revision, trust_remote_code),
+        Checkpoint(os.fspath(adapted), adapted_revision, trust_remote_code),
     )
-    settings = LoadSettings(adapted_revision, dtype, device, trust_remote_code=trust_remote_code)
-    study = plan_study(*names, settings, base_revision, check=check, calibrate=calibrate, steps=steps)
-    return extract_weights(
-        *sources, folder, rank=rank, scope=scope, overwrite=overwrite, progress=progress, study=study
-    )
+    if not has_text:
+        factors, record = approximate_difference(*sources, rank, scope, progress)
+        return save_adapter(folder, factors, record, sources[1], overwrite)
+
+    # All that can be refused is refused before any weights are read.
+    choose_dtype(dtype, choose_device(device))
+    settings = LoadSettings(dtype=dtype, device=device, trust_remote_code=trust_remote_code)
+    steps = 0 if calibrate is None else steps or DEFAULT_STEPS
+    data = calibration_data(*sources, settings, check=check, calibrate=calibrate, steps=steps)
+
+    factors, record = approximate_difference(*sources, rank, scope, progress)
+    pair, start = None, None
+    if steps:
+        pair, start = ModelPair(*sources, settings, data.vocabulary), factors
+        factors = train_factors(pair, scope, start, data.training, steps, progress)
+        record.calibration_steps = steps
+    # Saved first, so that the adapter is kept even if the two models do not fit in memory for the check.
+    extraction = save_adapter(folder, factors, record, sources[1], overwrite)
+    pair = pair or ModelPair(*sources, settings, data.vocabulary)
+    return replace(extraction, check=check_adapter(pair, scope, factors, start, data.checked))
 
 
-def extract_weights(
-    base: WeightSource,
-    adapted: WeightSource,
-    folder: Path,
-    *,
-    rank: int,
-    scope: Scope,
-    overwrite: bool,
-    progress: bool,
-    study: Study | None = None,
-) -> Extraction:
+def approximate_difference(
+    base: WeightSource, adapted: WeightSource, rank: int, scope: Scope, progress: bool
+) -> tuple[dict[str, Factors], AdapterRecord]:
+    """Return the factors of `base - adapted` for each matrix in the scope, and their record."""
     layers = layers_in_scope(adapted.module, scope, adapted.name)
     _check_shapes(base, adapted, layers, layers_in_scope(base.module, scope, base.name))
-    if rank > (most := max(max(adapted.shapes[layer]) for layer in layers)) and rank > 32:
-        raise InputError(f"rank is {rank}, but no matrix has a side above {most}. Lower it.")
-    conv1d = isinstance(adapted.module.get_submodule(layers[0]), Conv1D)
+    longest_side = max(max(adapted.shapes[layer]) for layer in layers)
+    if rank > max(longest_side, DEFAULT_RANK):
+        raise InputError(f"rank is {rank}, but no matrix has a side above {longest_side}. Lower it.")
 
     factors: dict[str, Factors] = {}
     matrices: dict[str, MatrixRecord] = {}
     for layer in counted(layers, "Extracted", "matrices") if progress else layers:
         factors[layer], matrices[layer] = _extract_matrix(base, adapted, layer, rank, scope)
-    start = None
-    if study and study.steps:
-        start, factors = factors, study.calibrate(scope, factors, progress)
-
     digests = adapted.digests()
     record = AdapterRecord(
         format_version=FORMAT_VERSION,
@@ -123,17 +143,23 @@ def extract_weights(
         scope=scope,
         matrices=matrices,
         digests=digests,
-        calibration_steps=study.steps if study else 0,
     )
+    return factors, record
+
+
+def save_adapter(
+    folder: Path, factors: dict[str, Factors], record: AdapterRecord, adapted: WeightSource, overwrite: bool
+) -> Extraction:
+    """Write the adapter for the model `adapted` into `folder`, and warn if it changes nothing."""
+    conv1d = isinstance(adapted.module.get_submodule(next(iter(factors))), Conv1D)
     with staged(folder, overwrite) as staging:
         write_adapter(staging, factors, record, conv1d, adapted.revision)
-    extraction = Extraction(folder, record, study.check(scope, factors, start) if study else None)
-    if extraction.kept is None and not start:
-        message = (
-            f"{base.name} and {adapted.name} have identical {scope} matrices, so the adapter changes "
-            "nothing. Check that the base is the checkpoint that the fine-tune started from."
+    extraction = Extraction(folder, record)
+    if extraction.kept is None and not record.calibration_steps:
+        warn(
+            f"{record.base.name} and {adapted.name} have identical {record.scope} matrices, so the adapter "
+            "changes nothing. Check that the base is the checkpoint that the fine-tune started from."
         )
-        warnings.warn(message, CounterpointWarning, stacklevel=3)
     return extraction
 
 
@@ -172,6 +198,6 @@ def _extract_matrix(
     return factors, MatrixRecord(energy=energy, kept=min(kept, energy))
 
 
-def _share(matrices: Iterable[MatrixRecord]) -> float | None:
-    kept, energy = map(sum, zip(*((matrix.kept, matrix.energy) for matrix in matrices), strict=True))
-    return kept / energy if energy else None
+def _share(matrices: Collection[MatrixRecord]) -> float | None:
+    energy = sum(matrix.energy for matrix in matrices)
+    return sum(matrix.kept for matrix in matrices) / energy if energy else None

@@ -10,6 +10,7 @@ T = TypeVar("T")
 
 
 def counted(items: Sequence[T], verb: str, noun: str) -> Iterator[T]:
+    """Yield the items, and show progress on stderr, such as "Extracted 9 of 90 matrices"."""
     console = Console(stderr=True)
     if console.is_terminal or console.is_jupyter:
         yield from track(items, verb, console=console)

@@ -17,6 +17,7 @@ _BY_HEAD = {"gpt_neox": "query_key_value", "bloom": "query_key_value"}
 
 
 def layers_in_scope(module: PreTrainedModel, scope: Scope, name: str) -> list[str]:
+    """Return the names of the linear layers in `scope`. `name` is the model's, for a refusal."""
     layers = list(linear_layers(module))
     if scope == "qv":
         fused = (_IN_BLOCKS | _BY_HEAD).get(module.config.model_type)
@@ -41,7 +42,7 @@ def layers_in_scope(module: PreTrainedModel, scope: Scope, name: str) -> list[st
 
 
 def clear_keys(module: PreTrainedModel, layer: str, difference: Tensor) -> None:
-    """Zeroes the keys' rows of a fused attention matrix [outputs, inputs], which scope `qv` leaves out."""
+    """Zero the keys' rows of a fused attention matrix [outputs, inputs], which scope `qv` leaves out."""
     config = module.config
     if _QUERY_OR_VALUE.search(layer):
         return

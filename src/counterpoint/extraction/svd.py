@@ -11,7 +11,10 @@ TOLERANCE = 1e-3
 
 
 def low_rank(matrix: Tensor, rank: int) -> tuple[Factors, float]:
-    """`U √S` and `√S Vᵀ` at that rank, padded with zeros if need be, and the energy that they hold."""
+    """Return the best factors of this rank, `U √S` and `√S Vᵀ`, and the squared norm that they hold.
+
+    If the matrix has a lower rank, they are padded with zeros.
+    """
     tall = matrix.shape[0] > matrix.shape[1]
     wide = matrix.T if tall else matrix
     basis, projected = _krylov_basis(wide, rank)

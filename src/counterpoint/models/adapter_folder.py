@@ -29,11 +29,15 @@ class Factors(NamedTuple):
 
 
 class ModelRecord(BaseModel):
+    """A model's folder or hub id, and the fingerprint of its weights."""
+
     name: str
     fingerprint: str
 
 
 class MatrixRecord(BaseModel):
+    """How well the adapter fits the difference between the two models in one matrix."""
+
     energy: float
     """The squared norm of the difference."""
     kept: float
@@ -45,6 +49,8 @@ class _Versioned(BaseModel):
 
 
 class AdapterRecord(_Versioned):
+    """The contents of counterpoint.json: what the adapter is for, and how it was made."""
+
     adapted: ModelRecord
     """The model that the adapter is for."""
     base: ModelRecord
@@ -93,6 +99,7 @@ def write_adapter(
 
 
 def read_record(folder: Path) -> AdapterRecord:
+    """Read an adapter folder's counterpoint.json. A missing, damaged or newer one is refused."""
     if not folder.is_dir():
         raise InputError(f"There is no adapter folder {folder}. Make one with `counterpoint extract`.")
     if not (folder / RECORD).is_file():
@@ -117,13 +124,14 @@ def read_record(folder: Path) -> AdapterRecord:
 
 
 def read_factors(folder: Path, record: AdapterRecord) -> dict[str, Factors]:
+    """Read the factors of each matrix that the `record` lists, by layer name."""
+    factors = {}
     try:
         tensors = load_file(folder / WEIGHTS)
-        # Cloned, so that a loaded adapter does not depend on a file that may be rewritten.
-        factors = {
-            name: Factors(*(tensors[_KEY.format(name, side)].clone() for side in "AB"))
-            for name in record.matrices
-        }
+        for name in record.matrices:
+            down, up = tensors[_KEY.format(name, "A")], tensors[_KEY.format(name, "B")]
+            # Cloned, so that a loaded adapter does not depend on a file that may be rewritten.
+            factors[name] = Factors(down.clone(), up.clone())
     except KeyError as error:
         raise _damaged(folder, f"{WEIGHTS} lacks {error}") from None
     except (OSError, SafetensorError) as error:

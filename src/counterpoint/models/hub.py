@@ -1,4 +1,4 @@
-"""Finds a model on disk or on the hub, and words the ways in which that fails."""
+"""Finds a model on disk or on the hub, and turns the failures of loading it into messages."""
 
 import os
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def locate(name: str | os.PathLike[str]) -> str:
-    """A folder's absolute path, or else the name as a hub id."""
+    """Return a folder's absolute path, or else the name as a hub id. A path that is no folder is refused."""
     text = os.fspath(name)
     path = Path(text).expanduser()
     if text and path.is_dir():
@@ -38,6 +38,7 @@ def locate(name: str | os.PathLike[str]) -> str:
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
+    """Turn any error from reading the model `name` into an `InputError` with the cause and a remedy."""
     try:
         yield
     except InputError:
@@ -68,13 +69,14 @@ def loading(name: str) -> Iterator[None]:
 
 
 def find_file(name: str, file: str, revision: str | None) -> Path | None:
-    """One of a model's files, downloaded if need be, or `None` if the model has no such file."""
+    """Return the path of one of a model's files, downloaded if need be, or `None` if it has no such file."""
     with loading(name):
         found = cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
     return Path(found) if found else None
 
 
 def read_config(name: str, revision: str | None, trust_remote_code: bool) -> PreTrainedConfig:
+    """Return the transformers config of a folder or hub id."""
     if Path(name).is_dir() and not (Path(name) / "config.json").is_file():
         raise InputError(f"{name} has no config.json. Give the folder that save_pretrained wrote.")
     with loading(name):
@@ -85,6 +87,7 @@ def read_config(name: str, revision: str | None, trust_remote_code: bool) -> Pre
 
 
 def auto_class(config: PreTrainedConfig) -> Any:
+    """Return the `AutoModel` class that loads this config as a model that generates text."""
     if config.is_encoder_decoder:
         return AutoModelForSeq2SeqLM
     kind = type(config)

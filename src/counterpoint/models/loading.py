@@ -17,6 +17,8 @@ DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
 @dataclass(frozen=True)
 class LoadSettings:
+    """The arguments of `LLM` that say which weights to load, in what type, and onto which device."""
+
     revision: str | None = None
     dtype: str | torch.dtype | None = None
     device: str | torch.device | None = None
@@ -25,9 +27,11 @@ class LoadSettings:
 
 
 def load_model(name: str, settings: LoadSettings) -> PreTrainedModel:
+    """Load a model by folder or hub id. A PEFT adapter is loaded onto its base."""
     placement = _placement(settings)
     dtype = choose_dtype(settings.dtype, placement)
-    if base := peft_base(name, settings.revision):
+    base = peft_base(name, settings.revision)
+    if base:
         tokens = len(load_tokenizer(name, settings)) if _has_tokenizer(name, settings) else 0
         base_model = load_model(base.name, replace(settings, revision=base.revision))
         return attach_adapter(base_model, name, settings.revision, tokens)
@@ -46,7 +50,9 @@ def load_model(name: str, settings: LoadSettings) -> PreTrainedModel:
             ignore_mismatched_sizes=True,
         )
     # transformers fills such weights with random numbers and carries on.
-    if absent := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+    mismatched = [key for key, *_ in report["mismatched_keys"]]
+    absent = sorted([*report["missing_keys"], *mismatched])
+    if absent:
         raise InputError(
             f"{name} is not a whole {type(module).__name__}: {len(absent)} weights, such as {absent[0]}, "
             "are missing or of the wrong shape. Use the checkpoint of a model that generates text."
@@ -86,15 +92,10 @@ def _separate_chat_template(name: str, revision: str | None) -> str | None:
             return file.read_text(encoding="utf-8-sig")
         for file_name in ("chat_template.json", "processor_config.json"):
             file = find_file(name, file_name, revision)
-            if file and (template := json.loads(file.read_bytes()).get("chat_template")):
+            template = json.loads(file.read_bytes()).get("chat_template") if file else None
+            if template:
                 return str(template)
     return None
-
-
-def adapter_base(name: str, settings: LoadSettings) -> str | None:
-    """The base model, if `name` holds only a PEFT adapter."""
-    base = peft_base(name, settings.revision)
-    return base.name if base else None
 
 
 def _placement(settings: LoadSettings) -> str | dict[str, Any]:
@@ -108,21 +109,29 @@ def _placement(settings: LoadSettings) -> str | dict[str, Any]:
 
 
 def choose_device(wanted: str | torch.device | None, alternatives: str = "") -> str:
+    """Return the `wanted` device if it exists, or by default the accelerator, or else the CPU.
+
+    `alternatives` is added to the message that lists the devices.
+    """
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if wanted is None or wanted == "auto":
         return str(accelerator or "cpu")
-    count = torch.accelerator.device_count() if accelerator else 0
-    present = ["cpu", *([str(accelerator), *(f"{accelerator}:{i}" for i in range(count))] if count else [])]
+    present = ["cpu"]
+    if accelerator:
+        present.append(str(accelerator))
+        present += [f"{accelerator}:{index}" for index in range(torch.accelerator.device_count())]
     if str(wanted) not in present:
         raise InputError(f"There is no device {str(wanted)!r} here. Use {', '.join(present)}{alternatives}.")
     return str(wanted)
 
 
 def choose_dtype(wanted: str | torch.dtype | None, placement: str | dict[str, Any]) -> str | torch.dtype:
+    """Return the `wanted` dtype. The default is float32 on a CPU, and elsewhere `auto`, the checkpoint's."""
     if wanted is None or wanted == "auto":
         places = set(map(str, placement.values())) if isinstance(placement, dict) else {placement}
         on_cpu = places <= {"cpu", "disk"} or not torch.accelerator.is_available()
         return torch.float32 if on_cpu else "auto"
-    if (dtype := DTYPES.get(str(wanted).removeprefix("torch."))) is None:
+    dtype = DTYPES.get(str(wanted).removeprefix("torch."))
+    if dtype is None:
         raise InputError(f"Unknown dtype {wanted!r}. Use auto, {', '.join(DTYPES)}.")
     return dtype

@@ -19,10 +19,12 @@ _NOT_TEXT = re.compile(r"vision|visual|audio|image|multi_modal")
 
 
 def in_text_layer(name: str) -> bool:
+    """Return whether a module or parameter of this name lies in a transformer layer that reads text."""
     return bool(_IN_A_LAYER.search(name)) and not _NOT_TEXT.search(name)
 
 
 def linear_layers(module: PreTrainedModel) -> dict[str, nn.Linear | Conv1D]:
+    """Return the linear layers inside the model's text layers, by name."""
     return {
         name: child
         for name, child in module.named_modules()
@@ -31,16 +33,18 @@ def linear_layers(module: PreTrainedModel) -> dict[str, nn.Linear | Conv1D]:
 
 
 def sample_step(rows: int) -> int:
+    """Return the distance between the rows that are sampled from a matrix of this many rows."""
     return max(1, rows // SAMPLED_ROWS)
 
 
 def sample_digest(sample: Tensor) -> str:
-    """A hash of the signs of some weights: no cast to another float type changes one, and training does."""
+    """Hash the signs of some weights. No cast to another float type changes a sign, and training does."""
     signs = torch.signbit(sample.detach().float()).cpu().numpy()
     return hashlib.sha256(np.packbits(signs).tobytes()).hexdigest()[:12]
 
 
 def matrix_digests(module: PreTrainedModel) -> dict[str, str]:
+    """Return the digest of each linear layer's sampled rows, by the layer's name."""
     digests = {}
     for name, layer in linear_layers(module).items():
         with align_module_device(layer):  # an offloaded layer has no weights until it is asked for them
@@ -49,4 +53,5 @@ def matrix_digests(module: PreTrainedModel) -> dict[str, str]:
 
 
 def fingerprint(digests: Mapping[str, str]) -> str:
+    """Return one short hash of all of a model's digests."""
     return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""A served model that is itself a PEFT adapter on a base, and that base."""
+"""Switches off the PEFT adapter of a served model, so that `lgcd` can contrast it with its base."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,19 +17,18 @@ _OVERWRITTEN = "_counterpoint_overwritten"
 
 
 def adapter_layers(module: PreTrainedModel) -> list[Any]:
-    return [child for child in module.modules() if "peft" in _packages(child) and _can_switch(child)]
+    """Return the model's PEFT layers. A model with no adapter has none."""
+    return [child for child in module.modules() if _is_peft_layer(child)]
 
 
-def _packages(child: object) -> set[str]:
-    return {kind.__module__.partition(".")[0] for kind in type(child).__mro__}
-
-
-def _can_switch(child: object) -> bool:
-    return hasattr(type(child), "enable_adapters")
+def _is_peft_layer(child: object) -> bool:
+    """PEFT is optional and slow to import, so its classes are known by their package."""
+    from_peft = any(kind.__module__.startswith("peft.") for kind in type(child).__mro__)
+    return from_peft and hasattr(type(child), "enable_adapters")
 
 
 def unwrap_peft(model: Any) -> Any:
-    """The transformers model inside a `PeftModel`, which holds the adapter's layers."""
+    """Return the transformers model inside a `PeftModel`, with the adapter's layers, or else `model`."""
     if not hasattr(model, "get_base_model"):
         return model
     config = model.active_peft_config
@@ -66,11 +65,12 @@ def _change_to_base(module: PreTrainedModel) -> str | None:
 
 
 class Unadapted:
-    """The served model with its adapter switched off."""
+    """The served model with its adapter switched off. It is refused unless that gives the true base."""
 
     def __init__(self, module: PreTrainedModel) -> None:
         self._layers = adapter_layers(module)
-        if change := _change_to_base(module):
+        change = _change_to_base(module)
+        if change:
             raise InputError(
                 f"The served adapter {change}, so switching it off does not give the base. "
                 "Use lgcd:base=MODEL,rank=full."
@@ -84,7 +84,7 @@ class Unadapted:
 
     @contextmanager
     def applied(self, tokens: slice) -> Iterator[None]:
-        """It covers the whole of any pass made inside this block."""
+        """Switch the adapter off inside this block. PEFT does so for a whole pass, whatever `tokens` is."""
         trainable = [parameter.requires_grad for parameter in self._parameters]
         for layer in self._layers:
             layer.enable_adapters(False)
@@ -93,6 +93,6 @@ class Unadapted:
         finally:
             for layer in self._layers:
                 layer.enable_adapters(True)
-            # PEFT's switch also sets which weights train, and the model may be the user's own.
+            # PEFT's switch also sets which weights train, and the model may be the user's.
             for parameter, flag in zip(self._parameters, trainable, strict=True):
                 parameter.requires_grad_(flag)

@@ -1,65 +1,77 @@
-"""What the engine needs of a model: caches that fork and truncate, and a way to feed them tokens."""
+"""The interface between the engine and a model: caches that fork and truncate, and a call that feeds them.
+
+A runner subclasses `Runner` and `Cache`, and needs no torch module: only its outputs are tensors.
+tests/runners/test_contract.py holds every runner to what is promised here.
+"""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, Self
+from typing import ClassVar, Protocol, Self
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
-from counterpoint.models.served_adapter import Unadapted
 from counterpoint.runners.budget import KVBudget
-from counterpoint.runners.transformers.adapter import Adapter
 
-Variant = Adapter | Unadapted | None
-"""Which weights a branch sees. `None` is the model as it was loaded."""
+Variant = Hashable
+"""Which weights a branch sees, such as an adapter. `None` is the model as it was loaded.
+
+Each runner has its own kinds of variant. The engine only passes them on, and compares them.
+"""
 
 
-class Block(Protocol):
+class CacheBlock(Protocol):
+    """A piece of cache memory: its `size` in bytes, and how many caches share it."""
+
     size: int
     owners: int
 
 
 class Cache(ABC):
-    """A model's state after the first `length` tokens of one branch."""
+    """A model's state after the first `length` tokens of one branch, such as their keys and values."""
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.length = 0
 
     def reserve(self, total: int) -> bool:
-        """Makes room for `total` tokens, if the budget allows. It may forget tokens, to be fed again."""
+        """Make room for `total` tokens, and return whether the budget allowed it.
+
+        The cache may forget its tokens, so read `length` afterwards and feed it from there.
+        """
         if 0 < self.length <= self.runner.rope_switch < total:
             self._keep(0)
         return self._make_room(total)
 
     def truncate(self, length: int) -> None:
-        """Keeps at most `length` tokens. A state that cannot be wound back keeps none."""
+        """Keep at most `length` tokens. A state that cannot be wound back keeps none."""
         if length < self.length:
             self._keep(0 if length <= self.runner.rope_switch < self.length else length)
 
     def release(self) -> None:
+        """Forget every token, and give the memory back to the budget."""
         self._keep(0)
 
     @abstractmethod
     def fork(self, length: int) -> Self:
-        """A cache with the same tokens, truncated to `length`, which goes its own way from there."""
+        """Return a cache with the same tokens, truncated to `length`. Feeding one never changes the other."""
 
     @property
-    def blocks(self) -> Sequence[Block]:
-        """The memory that it may share with its forks."""
+    def blocks(self) -> Sequence[CacheBlock]:
+        """The pieces of memory that this cache may share with its forks."""
         return ()
 
     @abstractmethod
-    def _make_room(self, total: int) -> bool: ...
+    def _make_room(self, total: int) -> bool:
+        """Take memory for `total` tokens from the budget. If there is too little, change nothing."""
 
     @abstractmethod
-    def _keep(self, length: int) -> None: ...
+    def _keep(self, length: int) -> None:
+        """Set `self.length` to `length`, or to 0 if need be, and give back the memory that is freed."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +85,7 @@ class Feed:
     hidden: int = 0
     """How many of the last positions to return the last hidden state for."""
     exits: tuple[int, ...] = ()
+    """Early layers whose hidden states also go through the output head, as DoLa needs."""
     variant: Variant = None
     borrowed_from: int | None = None
     """Set when the cache is another branch's: the position of the first token. Nothing is written."""
@@ -80,16 +93,19 @@ class Feed:
 
 @dataclass(frozen=True)
 class Output:
+    """What the model computed for one feed."""
+
     logits: Tensor  # [positions, head size]
     exits: tuple[Tensor, ...] = ()  # each [positions, head size]
     hidden: Tensor | None = None  # [positions, hidden size]
 
     @property
     def size(self) -> int:
+        """The bytes that its tensors take."""
         return sum(tensor.nbytes for tensor in (self.logits, *self.exits, self.hidden) if tensor is not None)
 
     def split(self) -> list[Output]:
-        """The logits and exits of each position."""
+        """Return one output for each position, with its logits and exits."""
         if len(self.logits) == 1:
             return [self]
         columns = (tensor.split(1) for tensor in (self.logits, *self.exits))
@@ -97,6 +113,7 @@ class Output:
 
     @staticmethod
     def joined(parts: Sequence[Output]) -> Output:
+        """Concatenate the outputs of consecutive positions."""
         if len(parts) == 1:
             return parts[0]
         hidden = [part.hidden for part in parts if part.hidden is not None]
@@ -109,66 +126,55 @@ class Output:
 
 
 class Runner(ABC):
+    """Runs one model for the engine.
+
+    `device` is where the outputs lie. `weight_bytes` is the model's size, from which the engine estimates
+    what a pass costs. `rope_switch` is the length past which LongRoPE changes every position's frequencies,
+    so that a cache must be computed again. `reason` tells the user why this runner was chosen, and `run` adds
+    to the counters `passes` and `tokens_fed`.
+    """
+
     name: ClassVar[str]
     lends_caches: ClassVar[bool] = False
+    """Whether a feed may read another branch's cache, as `lgcd` does with `cache=shared`."""
     forks_freely: ClassVar[bool] = False
-    """Whether a cache forks and winds back at next to no cost, which drafts and prefix reuse rest on."""
+    """Whether a cache forks and winds back at next to no cost, which speculation and prefix reuse need."""
 
-    def __init__(self, module: PreTrainedModel) -> None:
-        self.module = module
-        self.device = module.device
+    def __init__(self, *, device: torch.device, weight_bytes: int, rope_switch: float = math.inf) -> None:
+        self.device = device
+        self.weight_bytes = weight_bytes
+        self.rope_switch = rope_switch
         self.budget = KVBudget()
         self.reason = ""
         self.bytes_per_token = 0
-        self.rope_switch = _rope_switch(module.config.get_text_config(decoder=True))
         self.tokens_fed = 0
         self.passes = 0
-        self.weight_bytes = sum(parameter.nbytes for parameter in module.parameters())
-
-    def reset(self) -> None:
-        """Forgets the check at load."""
-        self.passes = self.tokens_fed = 0
-
-    @abstractmethod
-    def measure(self) -> None:
-        """Learns what a cache takes. It is called once, before any is made."""
 
     @abstractmethod
     def new_cache(self, source: Sequence[int] = ()) -> Cache:
-        """`source` is the encoder's input, for a model that has one."""
+        """Return an empty cache. `source` is the encoder's input, for a model that has one."""
 
     @abstractmethod
     def cache_bytes(self, tokens: int) -> int:
-        """What an unshared cache of this many tokens takes from the budget."""
+        """Return what an unshared cache of this many tokens takes from the budget."""
 
     @abstractmethod
     def run(self, feeds: Sequence[Feed]) -> list[Output]:
-        """Feeds each cache, which must have room. After an exception the caches are unusable."""
+        """Add each feed's tokens to its cache, and return one output for each feed, in order.
+
+        Each cache must have room reserved. After an exception the caches are unusable.
+        """
 
     def chunk(self, cached: int, total: int, allowance: int) -> int:
-        """How many of a branch's uncached tokens to feed in a step that has `allowance` tokens left."""
+        """Return how many tokens to feed a branch that has `cached` of its `total` tokens in its cache.
+
+        `allowance` is what is left of the step's tokens. A runner that cannot split a prompt may exceed it.
+        """
         if cached <= self.rope_switch < total:
             allowance = max(allowance, int(self.rope_switch) + 1 - cached)
         return min(total - cached, allowance)
 
-    def _output(self, feed: Feed, logits: Tensor, states: Sequence[Tensor] | None, end: int) -> Output:
-        """`states` are the pass's hidden states, each [1, tokens, hidden], and the feed stops at `end`."""
-        if states is None:
-            return Output(logits)
-        head = self.module.get_output_embeddings()
-        exits = tuple(head(states[layer][0, end - feed.logits : end]) for layer in feed.exits)
-        return Output(logits, exits, states[-1][0, end - feed.hidden : end] if feed.hidden else None)
-
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Without waiting for a CUDA device to finish its queue."""
+    """Copy a tensor to `device`, without waiting for a CUDA device to finish its queue."""
     return tensor.to(device, non_blocking=device.type == "cuda")
-
-
-def _rope_switch(config: Any) -> float:
-    """The length past which long RoPE changes every position's frequencies, and so voids a cache."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    for parameters in (rope, *rope.values()):
-        if isinstance(parameters, dict) and parameters.get("rope_type") == "longrope":
-            return int(parameters["original_max_position_embeddings"])
-    return math.inf

@@ -14,10 +14,13 @@ ACTIVATION_BYTES = 2**30
 
 @dataclass
 class KVBudget:
+    """How many bytes the caches may take (`limit`), and how many they have (`used`)."""
+
     limit: float = math.inf
     used: int = 0
 
     def take(self, size: int) -> bool:
+        """Take `size` bytes if they fit, and return whether they did. A negative size gives bytes back."""
         if size > 0 and self.used + size > self.limit:
             return False
         self.used += size
@@ -25,8 +28,10 @@ class KVBudget:
 
 
 def read_size(name: str, size: int | str, least: int = 1) -> int:
+    """Parse a size such as `4GiB` into at least `least` bytes. `name` is the argument, for the message."""
     try:
-        if (parsed := int(TypeAdapter(ByteSize).validate_python(size))) >= least:
+        parsed = int(TypeAdapter(ByteSize).validate_python(size))
+        if parsed >= least:
             return parsed
     except ValidationError:
         pass
@@ -34,11 +39,12 @@ def read_size(name: str, size: int | str, least: int = 1) -> int:
 
 
 def show_size(size: float) -> str:
+    """Format a number of bytes for a message, such as `1.5 GiB`."""
     return ByteSize(size).human_readable(separator=" ")
 
 
 def spare_memory(device: torch.device) -> int:
-    """A default budget: most of an accelerator's free memory, or half of the host's."""
+    """Return the default budget in bytes: most of a CUDA device's free memory, or half of the host's."""
     if device.type != "cuda":
         return int(psutil.virtual_memory().available) // 2
     free, _ = torch.cuda.mem_get_info(device)

@@ -24,22 +24,30 @@ class Span:
 
     cache: SegmentedCache
     offset: int
+    """Where they start in the row."""
     count: int
     position: int
+    """Where they start in the branch's text."""
     borrowed: bool
+    """Whether the cache is another branch's, which is read and not written."""
     kept: int
     """How many of its last tokens need logits."""
     _masks: dict[tuple[Any, ...], Tensor] = field(default_factory=dict)
 
     def kept_part(self) -> Span:
+        """Return the span of only the tokens that need logits."""
         skip = self.count - self.kept
         return Span(self.cache, self.offset + skip, self.kept, self.position + skip, self.borrowed, self.kept)
 
     def first_visible(self, window: int | None) -> int:
+        """Return the earliest position that its first token sees under a sliding `window`."""
         return max(0, self.position + 1 - window) if window else 0
 
     def mask(self, window: int | None, repeats: int, like: Tensor) -> Tensor | None:
-        """[repeats * count, keys], to add to the scores. Layers of one kind share it."""
+        """Return the mask [repeats * count, keys] to add to the scores, or `None` if nothing is hidden.
+
+        It has the device and dtype of `like`, and is made once for all layers of one kind.
+        """
         if self.count == 1:
             return None
         key = (window, repeats, like.device, like.dtype)
@@ -49,9 +57,9 @@ class Span:
             distance = queries - torch.arange(self.first_visible(window), end, device=like.device)
             visible = (distance >= 0) & (distance < (window or end))
             if self.borrowed:
-                # The lender's entries for the earlier positions, then the borrower's own for this one.
-                own = torch.eye(self.count, dtype=torch.bool, device=like.device)
-                visible = torch.cat([(visible & (distance > 0))[:, :-1], own], dim=1)
+                # The lender's entries for the earlier positions, then the borrower's for this one.
+                itself = torch.eye(self.count, dtype=torch.bool, device=like.device)
+                visible = torch.cat([(visible & (distance > 0))[:, :-1], itself], dim=1)
             mask = like.new_zeros(visible.shape).masked_fill_(~visible, -math.inf)
             self._masks[key] = mask.repeat(repeats, 1)
         return self._masks[key]
@@ -70,6 +78,7 @@ def packed_attention(
     softcap: float | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
+    """Attend within each of the `spans`. transformers' layers call this as their attention function."""
     layer: int = module.layer_idx  # type: ignore[assignment]
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     return attend_spans(spans, layer, query, torch.cat([key, value]), scale, sliding_window, softcap), None
@@ -85,7 +94,10 @@ def attend_spans(
     softcap: float | None,
     trimmed: bool = False,
 ) -> Tensor:
-    """Returns [1, tokens, heads, head size]. With `trimmed`, only for each span's kept tokens."""
+    """Store the new keys and values in each span's cache, and attend to that cache.
+
+    Returns [1, tokens, heads, head size]. With `trimmed`, it has only each span's kept tokens.
+    """
     results = [query.new_empty(1, 0, query.shape[1], query.shape[3])] if trimmed else []
     for span in spans:
         new = entries.narrow(2, span.offset, span.count)

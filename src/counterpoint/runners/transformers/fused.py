@@ -19,9 +19,12 @@ FUSED_FAMILIES = frozenset({"gpt2", "llama", "mistral", "qwen2", "qwen3"})
 
 Function = Callable[[Tensor], Tensor]
 AdaptedRows = Sequence[tuple[Adapter, slice]]
+"""Each adapter of a pass, with the tokens that it applies to."""
 
 
 class Attend(Protocol):
+    """A runner's attention, which the fused pass calls for each layer."""
+
     def __call__(
         self, layer: int, query: Tensor, entries: Tensor, scale: float, window: int | None, trimmed: bool
     ) -> Tensor:
@@ -48,7 +51,7 @@ class Projection:
         self._multiply: Function = lambda inputs: torch.cat([layer(inputs) for layer in layers], dim=-1)
 
     def fuse(self, layout: Layout) -> None:
-        """Takes the weights from the model, whose own forward pass then no longer works."""
+        """Join the weights into one matrix in `layout`. The model's own forward pass then no longer works."""
         weights, biases = zip(*map(weight_and_bias, self._layers), strict=True)
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         fused = layout(weight, None if biases[0] is None else torch.cat(biases))
@@ -57,17 +60,20 @@ class Projection:
             give_up_weight(layer, fused)
 
     def __call__(self, inputs: Tensor, adapted: AdaptedRows) -> Tensor:
+        """Return the layers' outputs side by side, with each adapter added to its tokens."""
         outputs = self._multiply(inputs)
         for adapter, rows in adapted:
             if adapter.covers(self._layers):
-                own = inputs[rows]
+                adapted_inputs = inputs[rows]
                 for layer, part in zip(self._layers, outputs[rows].split(self._widths, -1), strict=True):
-                    adapter.add(layer, own, part)
+                    adapter.add(layer, adapted_inputs, part)
         return outputs
 
 
 @dataclass(frozen=True)
-class Block:
+class DecoderLayer:
+    """The parts of one transformer layer, in a form that is the same for every fused family."""
+
     attention_norm: Function
     qkv: Projection
     output: Projection
@@ -81,12 +87,15 @@ class Block:
 
 
 def can_fuse(module: PreTrainedModel) -> bool:
+    """Return whether `FusedDecoder` can run this model."""
     # A model that accelerate has spread over devices moves its tensors in hooks, which this pass skips.
     hooked = any(hasattr(child, "_hf_hook") for child in module.modules())
     return module.config.model_type in FUSED_FAMILIES and not hooked
 
 
 class FusedDecoder:
+    """The forward pass of `module`, written out for tokens of many branches in one row."""
+
     def __init__(self, module: PreTrainedModel) -> None:
         self._module = module
         body: Any = module.base_model
@@ -106,6 +115,7 @@ class FusedDecoder:
         self._head: Function = module.get_output_embeddings()
 
     def fuse(self, layout: Layout) -> None:
+        """Move every weight into `layout`. Until then the pass calls the model's own layers."""
         head = layout(*weight_and_bias(self._module.get_output_embeddings()))
         self._module.set_output_embeddings(head)
         self._head = head.forward
@@ -122,7 +132,11 @@ class FusedDecoder:
         trim: Trim | None = None,
         states: list[Tensor] | None = None,
     ) -> Tensor:
-        """Logits for every token, or for `trim`'s. `states` is filled as transformers' hidden states are."""
+        """Return logits for every token, or for those of `trim`.
+
+        `tokens` and `positions` are [tokens]. If `states` is given, each layer's hidden states are added to
+        it, as transformers returns them.
+        """
         hidden = self._embed(tokens)  # [tokens, hidden size]
         if self._rotary:
             cos, sin = (part[0, :, None] for part in self._body.rotary_emb(hidden, positions[None]))
@@ -139,14 +153,17 @@ class FusedDecoder:
                 for part, norm in zip((query, entries[:, 0]), block.head_norms, strict=True):
                     part.copy_(norm(part))
             if self._rotary:
+                # RoPE on the queries and keys together, in place. `sin` already has the rotation's signs.
                 both = qkv[:, :rotated]
                 swapped = both.roll(self.head_size // 2, -1)
                 both.mul_(cos).addcmul_(swapped, sin)
+
             trimmed = trim is not None and states is None and index == len(self.blocks) - 1
             mixed = attend(index, query, entries, block.scale, block.window, trimmed)
             if trim and trimmed:
                 hidden, adapted = hidden[trim.rows], trim.adapted
             hidden = block.output(mixed, adapted).add_(hidden)
+
             inner = block.activation(block.up(block.feed_forward_norm(hidden), adapted))
             hidden = block.down(inner, adapted).add_(hidden)
         hidden = self._final_norm(hidden)
@@ -162,7 +179,7 @@ def _rms_norm(norm: Any) -> Function:
     )
 
 
-def _llama_block(layer: Any, config: Any) -> Block:
+def _llama_block(layer: Any, config: Any) -> DecoderLayer:
     attention, mlp = layer.self_attn, layer.mlp
     activate = partial(functional.silu, inplace=True) if config.hidden_act == "silu" else mlp.act_fn
 
@@ -170,8 +187,10 @@ def _llama_block(layer: Any, config: Any) -> Block:
         gate, up = both.chunk(2, -1)
         return activate(gate) * up
 
+    # Mistral has one window for all layers. Qwen sets it on the layers that slide.
+    window = getattr(config if config.model_type == "mistral" else attention, "sliding_window", None)
     normed = hasattr(attention, "q_norm")
-    return Block(
+    return DecoderLayer(
         attention_norm=_rms_norm(layer.input_layernorm),
         qkv=Projection(attention.q_proj, attention.k_proj, attention.v_proj),
         output=Projection(attention.o_proj),
@@ -180,16 +199,14 @@ def _llama_block(layer: Any, config: Any) -> Block:
         activation=gated,
         down=Projection(mlp.down_proj),
         scale=attention.scaling,
-        window=config.sliding_window
-        if config.model_type == "mistral"
-        else getattr(attention, "sliding_window", None),
+        window=window,
         head_norms=(_rms_norm(attention.q_norm), _rms_norm(attention.k_norm)) if normed else None,
     )
 
 
-def _gpt2_block(layer: Any, config: Any) -> Block:
+def _gpt2_block(layer: Any, config: Any) -> DecoderLayer:
     tanh_gelu = config.activation_function == "gelu_new"
-    return Block(
+    return DecoderLayer(
         attention_norm=layer.ln_1.forward,
         qkv=Projection(layer.attn.c_attn),
         output=Projection(layer.attn.c_proj),

@@ -16,10 +16,10 @@ KERNEL = "linear_with_input_q_dq_qweight_dq_output_fp32"
 
 
 class Int8Linear(Linear):
-    """One scale for each output's weights.
+    """A linear layer whose weights are rounded to int8, with one scale for each output.
 
-    The kernel rounds activations too, and a language model's outliers would wreck that. So each row is
-    scaled by itself and sent twice: rounded, and what the rounding left over.
+    The kernel rounds activations too, and a language model's outliers would wreck that. So each row is scaled
+    by itself and sent twice: rounded, and what the rounding left over.
     """
 
     def _store(self, weight: Tensor) -> None:
@@ -50,6 +50,7 @@ class Int8Linear(Linear):
 
 
 def check_int8(module: PreTrainedModel, name: str, rearrangeable: bool) -> None:
+    """Refuse int8 where it cannot run. `rearrangeable` says that we may replace the model's layers."""
     if not rearrangeable:
         raise InputError(
             f"int8 needs an unquantised model that is loaded by name and runs on the packed runner, and "

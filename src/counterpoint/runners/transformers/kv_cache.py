@@ -16,11 +16,15 @@ MAX_SEGMENTS = 4
 
 
 def capacity_for(tokens: int) -> int:
+    """Round a number of tokens up to the size in which segments grow."""
     return -(-tokens // GROWTH) * GROWTH
 
 
 class Segment:
-    """Consecutive positions from `start`. Only its writer adds to it, and never where a fork reads."""
+    """The keys and values of consecutive positions from `start`, with room for `capacity` of them.
+
+    Only one cache adds to a segment, and never below `shared_until`, where its forks read.
+    """
 
     def __init__(self, start: int, capacity: int) -> None:
         self.start = start
@@ -31,12 +35,13 @@ class Segment:
         self.layers: dict[int, Tensor] = {}  # each [2, kv heads, capacity, head size]: keys, then values
 
     def write(self, layer: int, position: int, entries: Tensor) -> None:
-        """`entries` is [2, kv heads, tokens, head size]."""
+        """Store `entries` [2, kv heads, tokens, head size] from `position` of the text on."""
         if layer not in self.layers:
             self.layers[layer] = entries.new_empty(*entries.shape[:2], self.capacity, entries.shape[3])
         self.layers[layer].narrow(2, position - self.start, entries.shape[2]).copy_(entries)
 
     def resize(self, capacity: int, filled: int) -> None:
+        """Move to tensors of a new capacity, keeping the first `filled` positions."""
         self.capacity = capacity
         # A layer at a time, so that the old and the new segment are never both held whole.
         for layer in list(self.layers):
@@ -44,12 +49,15 @@ class Segment:
 
 
 class SegmentedCache(Cache):
+    """A cache as a list of segments. A fork shares them, and writes its new tokens to a new one."""
+
     def __init__(self, runner: Runner) -> None:
         super().__init__(runner)
         self.segments: list[Segment] = []
         self._writes: Segment | None = None
 
     def fork(self, length: int) -> Self:
+        """Share the segments with a new cache. Nothing is copied until one of the two is fed."""
         twin = type(self)(self.runner)
         twin.length, twin.segments = self.length, list(self.segments)
         for segment in twin.segments:
@@ -62,10 +70,11 @@ class SegmentedCache(Cache):
 
     @property
     def blocks(self) -> list[Segment]:
+        """Its segments."""
         return self.segments
 
     def read(self, layer: int, start: int, end: int) -> list[Tensor]:
-        """Views of positions `start` to `end`, in order, each [2, kv heads, tokens, head size]."""
+        """Return views of positions `start` to `end`, in order, each [2, kv heads, tokens, head size]."""
         views = []
         for segment in reversed(self.segments):
             first = max(start, segment.start)
@@ -89,22 +98,27 @@ class SegmentedCache(Cache):
                 last.resize(capacity, self.length - last.start)
             return True
 
+        return self._add_segment(total)
+
+    def _add_segment(self, total: int) -> bool:
+        """Start a segment that only this cache writes, because a fork shares the last one."""
+        last = self.segments[-1] if self.segments else None
         start = self._copy_from()
-        own = Segment(start, capacity_for(total - start))
-        if not self._charge(own, own.capacity):
+        fresh = Segment(start, capacity_for(total - start))
+        if not self._charge(fresh, fresh.capacity):
             return False
         for layer in last.layers if last else ():
             position = start
             for part in self.read(layer, start, self.length):
-                own.write(layer, position, part)
+                fresh.write(layer, position, part)
                 position += part.shape[2]
         self._drop_from(start)
-        self.segments.append(own)
-        self._writes = own
+        self.segments.append(fresh)
+        self._writes = fresh
         return True
 
     def _copy_from(self) -> int:
-        """Where a segment of its own should start. What is cached beyond that is copied into it."""
+        """Where a new segment should start. What is cached beyond that is copied into it."""
         if len(self.segments) >= MAX_SEGMENTS:
             return self.segments[1].start
         if self.segments:

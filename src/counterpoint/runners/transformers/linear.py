@@ -26,7 +26,7 @@ for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
 
 
 class Linear(nn.Module):
-    """The portable form."""
+    """A linear layer for inference, on any device. Subclasses store the weight in a faster form."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
@@ -38,6 +38,7 @@ class Linear(nn.Module):
         self._weight = weight
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Map [..., inputs] to [..., outputs]."""
         # A chunk in the middle of a prompt wants no logits, and the packed kernels take no empty input.
         if not inputs.numel():
             return inputs.new_empty(*inputs.shape[:-1], self.out_features)
@@ -48,7 +49,7 @@ class Linear(nn.Module):
 
 
 class PrepackedLinear(Linear):
-    """In oneDNN's blocked layout, on which a few rows cost little more than one."""
+    """A float32 layer in oneDNN's blocked layout, on which a few rows cost little more than one."""
 
     def _store(self, weight: Tensor) -> None:
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), TYPICAL_ROWS)
@@ -79,6 +80,7 @@ class HalfStoredLinear(Linear):
 
 
 Layout = Callable[[Tensor, Tensor | None], Linear]
+"""Makes a layer from a weight [outputs, inputs] and a bias."""
 
 
 def _half_scale(weight: Tensor) -> float:
@@ -87,8 +89,11 @@ def _half_scale(weight: Tensor) -> float:
     return math.ldexp(1, min(15 - math.frexp(largest)[1], 40))
 
 
-def fits_half(weight: Tensor) -> bool:
-    """Only weights over 2**29 times smaller than the largest may round, by less than a float32 sum does."""
+def _fits_half(weight: Tensor) -> bool:
+    """Whether float16 holds these weights.
+
+    Only weights over 2**29 times smaller than the largest may round, by less than a float32 sum does.
+    """
     scale = _half_scale(weight)
     scaled = (rows * scale for rows in weight.detach().split(1024))
     return all((rows.half().float() - rows).abs().max() <= 2**-25 for rows in scaled)
@@ -96,7 +101,7 @@ def fits_half(weight: Tensor) -> bool:
 
 def _for_x86(compact: bool, weight: Tensor, bias: Tensor | None) -> Linear:
     has_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm")
-    if compact and has_fbgemm and hasattr(torch.ops.quantized, "linear_dynamic_fp16") and fits_half(weight):
+    if compact and has_fbgemm and hasattr(torch.ops.quantized, "linear_dynamic_fp16") and _fits_half(weight):
         return HalfStoredLinear(weight, bias)
     if hasattr(torch.ops.mkldnn, "_reorder_linear_weight") and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         return PrepackedLinear(weight, bias)
@@ -104,7 +109,11 @@ def _for_x86(compact: bool, weight: Tensor, bias: Tensor | None) -> Linear:
 
 
 def best_layout(module: nn.Module, *, compact: bool = True) -> Layout:
-    """`compact` suits passes of a few rows. Passes of hundreds are quicker without it."""
+    """Return the fastest layout that keeps this model's weights exact on this machine.
+
+    `compact` allows 16-bit storage, which suits passes of a few rows. Passes of hundreds are quicker without
+    it.
+    """
     # The operators are private, so each is looked for. Their gain has been measured only on x86.
     on_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     in_float32 = all(weight.is_cpu and weight.dtype == torch.float32 for weight in module.parameters())
@@ -112,16 +121,17 @@ def best_layout(module: nn.Module, *, compact: bool = True) -> Layout:
 
 
 def weight_and_bias(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
-    """The weight is [outputs, inputs], whichever way the layer stores it."""
+    """Return a layer's weight as [outputs, inputs], whichever way it is stored, and its bias."""
     weight, bias = layer.get_parameter("weight"), layer.bias
     assert isinstance(bias, Tensor | None)
     return weight.T if isinstance(layer, Conv1D) else weight, bias
 
 
 def relayout(module: PreTrainedModel, layout: Layout) -> None:
-    """Replaces the layers one at a time, so that each original is freed before the next is copied."""
+    """Put each linear layer into `layout`, one at a time, so that the weights are never held twice."""
     head = module.get_output_embeddings()
-    for name in [name for name, child in module.named_modules() if type(child) in (nn.Linear, Conv1D)]:
+    names = [name for name, child in module.named_modules() if type(child) in (nn.Linear, Conv1D)]
+    for name in names:
         old = module.get_submodule(name)
         new = layout(*weight_and_bias(old))
         module.set_submodule(name, new)

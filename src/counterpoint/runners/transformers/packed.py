@@ -1,4 +1,4 @@
-"""The tuned runner: every branch's new tokens in one unpadded row, so the weights are read once a step."""
+"""The packed runner: every branch's new tokens in one unpadded row, so the weights are read once a step."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -10,40 +10,46 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from counterpoint.models.served_adapter import Unadapted
-from counterpoint.runners.base import Cache, Feed, Output, Runner, Variant, upload
-from counterpoint.runners.transformers.adapter import Adapter
+from counterpoint.runners.base import Cache, Feed, Output, Variant, upload
+from counterpoint.runners.transformers.adapter import Adapter, variant_applied
 from counterpoint.runners.transformers.attention import IMPLEMENTATION, Span, attend_spans
+from counterpoint.runners.transformers.base import TransformersRunner
 from counterpoint.runners.transformers.fused import AdaptedRows, FusedDecoder, Trim
 from counterpoint.runners.transformers.kv_cache import SegmentedCache, capacity_for
 
 
 @dataclass(frozen=True)
-class Row:
+class PackedBatch:
     """The feeds of one pass, laid end to end."""
 
     feeds: list[Feed]
     starts: list[int]
+    """The position of each feed's first token in its text."""
     offsets: list[int]
+    """Where each feed starts in `tokens`."""
     tokens: list[int]
     positions: list[int]
     kept: list[int]
-    """The tokens whose logits are wanted."""
+    """The indices of the tokens whose logits are wanted."""
 
     @staticmethod
-    def of(feeds: list[Feed], starts: list[int]) -> "Row":
-        row = Row(feeds, starts, [], [], [], [])
+    def of(feeds: list[Feed], starts: list[int]) -> "PackedBatch":
+        """Pack the feeds, whose first tokens stand at the positions `starts`."""
+        batch = PackedBatch(feeds, starts, [], [], [], [])
         for feed, start in zip(feeds, starts, strict=True):
-            row.offsets.append(len(row.tokens))
-            row.tokens.extend(feed.tokens)
-            row.positions.extend(range(start, start + len(feed.tokens)))
-            row.kept.extend(range(len(row.tokens) - feed.logits, len(row.tokens)))
-        return row
+            batch.offsets.append(len(batch.tokens))
+            batch.tokens.extend(feed.tokens)
+            batch.positions.extend(range(start, start + len(feed.tokens)))
+            batch.kept.extend(range(len(batch.tokens) - feed.logits, len(batch.tokens)))
+        return batch
 
     @property
     def wants_states(self) -> bool:
+        """Whether any feed needs hidden states."""
         return any(feed.hidden or feed.exits for feed in self.feeds)
 
     def variants(self, *, among_kept: bool = False) -> Iterator[tuple[Variant, slice]]:
+        """Yield each variant with its slice of the tokens, or with `among_kept` of the kept tokens."""
         start = 0
         for variant, feeds in groupby(self.feeds, lambda feed: feed.variant):
             end = start + sum(feed.logits if among_kept else len(feed.tokens) for feed in feeds)
@@ -51,14 +57,18 @@ class Row:
             start = end
 
     def adapted(self, *, among_kept: bool = False) -> AdaptedRows:
-        return [(own, rows) for own, rows in self.variants(among_kept=among_kept) if isinstance(own, Adapter)]
+        """Return those of the `variants` that are extracted adapters."""
+        variants = self.variants(among_kept=among_kept)
+        return [(variant, rows) for variant, rows in variants if isinstance(variant, Adapter)]
 
     def trim(self, device: torch.device) -> Trim | None:
+        """Return the tokens that the last layer must compute, or `None` if that is all of them."""
         if len(self.kept) == len(self.tokens):
             return None
         return Trim(on_device(self.kept, device), self.adapted(among_kept=True))
 
     def spans(self) -> list[Span]:
+        """Return where each feed lies in the row and in its cache, for attention."""
         spans = []
         for feed, offset, start in zip(self.feeds, self.offsets, self.starts, strict=True):
             assert isinstance(feed.cache, SegmentedCache)
@@ -68,10 +78,11 @@ class Row:
 
 
 def on_device(values: Sequence[int], device: torch.device) -> Tensor:
+    """Return the integers as a tensor on `device`."""
     return upload(torch.tensor(values, dtype=torch.long), device)
 
 
-class PackedRunner(Runner):
+class PackedRunner(TransformersRunner):
     """Runs the model's own forward pass, with only its attention replaced."""
 
     name = "packed"
@@ -79,13 +90,15 @@ class PackedRunner(Runner):
     forks_freely = True
 
     def new_cache(self, source: Sequence[int] = ()) -> Cache:
+        """Return an empty cache. No packed model has an encoder, so `source` is unused."""
         return SegmentedCache(self)
 
     def cache_bytes(self, tokens: int) -> int:
+        """Return the size of one segment with room for this many tokens."""
         return capacity_for(tokens) * self.bytes_per_token
 
-    def measure(self) -> None:
-        """Learns what a token's keys and values take, from a real pass."""
+    def prepare_self_test(self) -> None:
+        """Measure what a token's keys and values take, from a real pass."""
         cache = SegmentedCache(self)
         cache.reserve(1)
         self.run([Feed(cache, [0])])
@@ -94,6 +107,7 @@ class PackedRunner(Runner):
         self.bytes_per_token = size
 
     def run(self, feeds: Sequence[Feed]) -> list[Output]:
+        """Run all the feeds in one pass, or in one for each group that cannot share a pass."""
         starts = [feed.cache.length if feed.borrowed_from is None else feed.borrowed_from for feed in feeds]
 
         def which_pass(index: int) -> tuple[bool, bool]:
@@ -109,31 +123,31 @@ class PackedRunner(Runner):
         outputs: dict[int, Output] = {}
         for _, group in groupby(sorted(range(len(feeds)), key=place), which_pass):
             indices = list(group)
-            row = Row.of([feeds[index] for index in indices], [starts[index] for index in indices])
-            logits, states = self._forward(row)
+            batch = PackedBatch.of([feeds[index] for index in indices], [starts[index] for index in indices])
+            logits, states = self._forward(batch)
             self.passes += 1
-            self.tokens_fed += len(row.tokens)
-            parts = logits.split([feed.logits for feed in row.feeds])
-            for index, feed, offset, part in zip(indices, row.feeds, row.offsets, parts, strict=True):
+            self.tokens_fed += len(batch.tokens)
+            parts = logits.split([feed.logits for feed in batch.feeds])
+            for index, feed, offset, part in zip(indices, batch.feeds, batch.offsets, parts, strict=True):
                 if feed.borrowed_from is None:
                     feed.cache.length += len(feed.tokens)
                 outputs[index] = self._output(feed, part, states, offset + len(feed.tokens))
         return [outputs[index] for index in range(len(feeds))]
 
-    def _forward(self, row: Row) -> tuple[Tensor, Sequence[Tensor] | None]:
+    def _forward(self, batch: PackedBatch) -> tuple[Tensor, Sequence[Tensor] | None]:
         """The kept tokens' logits, and every token's hidden states if any feed wants some."""
         with self._packed_attention(), ExitStack() as stack:
-            for variant, rows in row.variants():
+            for variant, rows in batch.variants():
                 if variant is not None:
-                    stack.enter_context(variant.applied(rows))
+                    stack.enter_context(variant_applied(variant, rows))
             result = self.module(
-                input_ids=on_device(row.tokens, self.device)[None],
-                position_ids=on_device(row.positions, self.device)[None],
-                logits_to_keep=torch.tensor(row.kept, dtype=torch.long),
+                input_ids=on_device(batch.tokens, self.device)[None],
+                position_ids=on_device(batch.positions, self.device)[None],
+                logits_to_keep=torch.tensor(batch.kept, dtype=torch.long),
                 use_cache=False,
-                output_hidden_states=row.wants_states,
+                output_hidden_states=batch.wants_states,
                 return_dict=True,
-                spans=row.spans(),
+                spans=batch.spans(),
             )
         return result.logits[0], result.hidden_states
 
@@ -149,14 +163,14 @@ class PackedRunner(Runner):
 
 
 class FusedRunner(PackedRunner):
-    """The packed runner on Counterpoint's own forward pass."""
+    """The packed runner on Counterpoint's fused forward pass."""
 
     def __init__(self, module: PreTrainedModel) -> None:
         super().__init__(module)
         self.decoder = FusedDecoder(module)
 
-    def _forward(self, row: Row) -> tuple[Tensor, Sequence[Tensor] | None]:
-        spans = row.spans()
+    def _forward(self, batch: PackedBatch) -> tuple[Tensor, Sequence[Tensor] | None]:
+        spans = batch.spans()
 
         def attend(
             layer: int, query: Tensor, entries: Tensor, scale: float, window: int | None, trimmed: bool
@@ -164,6 +178,7 @@ class FusedRunner(PackedRunner):
             by_head = query.transpose(0, 1)[None], entries.permute(1, 2, 0, 3)
             return attend_spans(spans, layer, *by_head, scale, window, None, trimmed)[0].flatten(1)
 
-        states: list[Tensor] | None = [] if row.wants_states else None
-        tokens, positions = on_device(row.tokens, self.device), on_device(row.positions, self.device)
-        return self.decoder(tokens, positions, attend, row.adapted(), row.trim(self.device), states), states
+        states: list[Tensor] | None = [] if batch.wants_states else None
+        tokens, positions = on_device(batch.tokens, self.device), on_device(batch.positions, self.device)
+        logits = self.decoder(tokens, positions, attend, batch.adapted(), batch.trim(self.device), states)
+        return logits, states

@@ -5,18 +5,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from counterpoint.runners.transformers.packed import FusedRunner, Row, on_device
+from counterpoint.runners.transformers.packed import FusedRunner, PackedBatch, on_device
 from counterpoint.runners.transformers.paged_attention import Queries, flash_kernel, paged_attention
 from counterpoint.runners.transformers.paged_cache import (
     PAGE_TOKENS,
     SCRATCH_PAGE,
     PagedCache,
-    Pool,
+    PagePool,
     pages_for,
 )
 
@@ -34,8 +35,7 @@ class Graph:
 
 
 def paging_obstacle(module: PreTrainedModel) -> str | None:
-    if module.device.type == "cpu":
-        return None
+    """Return why the paged attention kernel cannot run this model here, or `None` if it can."""
     if module.device.type != "cuda" or module.dtype == torch.float32:
         return "its kernel needs CUDA, in bfloat16 or float16"
     try:
@@ -46,6 +46,8 @@ def paging_obstacle(module: PreTrainedModel) -> str | None:
 
 
 class PagedRunner(FusedRunner):
+    """The fused pass with one attention kernel for all branches. Its pool takes the whole KV budget."""
+
     name = "paged"
     lends_caches = False
 
@@ -58,54 +60,56 @@ class PagedRunner(FusedRunner):
         # These kinds of RoPE read positions back from the device, which a graph cannot record.
         rope = (getattr(module.config, "rope_parameters", None) or {}).get("rope_type")
         self._records = rope not in ("dynamic", "longrope")
-        self._pool: Pool | None = None
+        self._pool: PagePool | None = None
         self._graphs: dict[tuple[int, int], Graph] = {}
-        self._graph_memory = torch.cuda.graph_pool_handle() if self.device.type == "cuda" else None
+        self._graph_memory: Any = None
 
-    def measure(self) -> None:
+    def prepare_self_test(self) -> None:
+        """Allocate a small pool, because the budget is not yet known."""
         self._allocate(PROBE_PAGES)
 
-    def reset(self) -> None:
-        super().reset()
-        self._pool, self._graphs = None, {}
-        self._graph_memory = torch.cuda.graph_pool_handle() if self.device.type == "cuda" else None
+    def finish_self_test(self) -> None:
+        """Drop the self-test's pool, and the graphs that point into it."""
+        super().finish_self_test()
+        self._pool, self._graphs, self._graph_memory = None, {}, None
 
     def new_cache(self, source: Sequence[int] = ()) -> PagedCache:
-        # Allocated on first use, when the budget is known.
+        """Return an empty cache. The first call allocates the pool, now that the budget is known."""
         return PagedCache(self, self._pool or self._allocate(int(self.budget.limit) // self.cache_bytes(1)))
 
     def cache_bytes(self, tokens: int) -> int:
+        """Return the size of the whole pages that this many tokens need."""
         return pages_for(tokens) * PAGE_TOKENS * self.bytes_per_token
 
-    def _allocate(self, pages: int) -> Pool:
+    def _allocate(self, pages: int) -> PagePool:
         decoder = self.decoder
         shape = (len(decoder.blocks), 2, pages + 1, PAGE_TOKENS, decoder.kv_heads, decoder.head_size)
         # The fused kernel loads whole tiles, so stray NaN past a sequence's end must not be there.
         make = torch.zeros if self.device.type == "cuda" else torch.empty
-        self._pool = Pool(make(shape, dtype=self._dtype, device=self.device))
+        self._pool = PagePool(make(shape, dtype=self._dtype, device=self.device))
         return self._pool
 
-    def _forward(self, row: Row) -> tuple[Tensor, Sequence[Tensor] | None]:
+    def _forward(self, batch: PackedBatch) -> tuple[Tensor, Sequence[Tensor] | None]:
+        # Each feed's pages, and the place in the pool of each new token's keys and values.
         tables, slots = [], []
-        for feed, start in zip(row.feeds, row.starts, strict=True):
+        for feed, start in zip(batch.feeds, batch.starts, strict=True):
             assert isinstance(feed.cache, PagedCache)
             end = start + len(feed.tokens)
-            tables.append([page.index for page in feed.cache.pages[: pages_for(end)]])
-            slots += [
-                tables[-1][at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in range(start, end)
-            ]
-        decoding = len(row.kept) == len(row.tokens) <= GRAPH_TOKENS
-        if decoding and self._records and not row.wants_states and not row.adapted():
-            return self._replay(row, tables, slots), None
+            table = [page.index for page in feed.cache.pages[: pages_for(end)]]
+            tables.append(table)
+            slots += [table[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in range(start, end)]
+        decoding = len(batch.kept) == len(batch.tokens) <= GRAPH_TOKENS
+        if decoding and self._records and not batch.wants_states and not batch.adapted():
+            return self._replay(batch, tables, slots), None
 
-        counts = [len(feed.tokens) for feed in row.feeds]
-        ends = [start + count for start, count in zip(row.starts, counts, strict=True)]
-        attend = partial(self._attend, on_device(slots, self.device), self._queries(counts, ends, tables))
-        states: list[Tensor] | None = [] if row.wants_states else None
-        tokens, positions = on_device(row.tokens, self.device), on_device(row.positions, self.device)
-        trim = row.trim(self.device)
-        attend = partial(attend, trim.rows if trim else None)
-        return self.decoder(tokens, positions, attend, row.adapted(), trim, states), states
+        counts = [len(feed.tokens) for feed in batch.feeds]
+        ends = [start + count for start, count in zip(batch.starts, counts, strict=True)]
+        queries = self._queries(counts, ends, tables)
+        states: list[Tensor] | None = [] if batch.wants_states else None
+        tokens, positions = on_device(batch.tokens, self.device), on_device(batch.positions, self.device)
+        trim = batch.trim(self.device)
+        attend = partial(self._attend, on_device(slots, self.device), queries, trim.rows if trim else None)
+        return self.decoder(tokens, positions, attend, batch.adapted(), trim, states), states
 
     def _attend(
         self,
@@ -134,32 +138,34 @@ class PagedRunner(FusedRunner):
         bounds, key_counts, flat = parts
         return Queries(bounds, key_counts, flat.view(-1, width), max(counts))
 
-    def _replay(self, row: Row, tables: list[list[int]], slots: list[int]) -> Tensor:
+    def _replay(self, batch: PackedBatch, tables: list[list[int]], slots: list[int]) -> Tensor:
         """Each token, a draft's too, is a sequence of its own, so one graph serves any mix of that size."""
-        count = len(row.tokens)
+        count = len(batch.tokens)
         size, width = _power_of_two(count), _power_of_two(max(map(len, tables)))
         # Padding reads and writes the scratch page.
         padding = [0] * (size - count)
-        inputs = on_device([*row.tokens, *padding, *row.positions, *padding, *slots, *padding], self.device)
-        by_token = [table for feed, table in zip(row.feeds, tables, strict=True) for _ in feed.tokens]
-        ends = [position + 1 for position in row.positions + padding]
+        inputs = on_device(
+            [*batch.tokens, *padding, *batch.positions, *padding, *slots, *padding], self.device
+        )
+        by_token = [table for feed, table in zip(batch.feeds, tables, strict=True) for _ in feed.tokens]
+        ends = [position + 1 for position in batch.positions + padding]
         queries = self._queries([1] * size, ends, by_token + [[]] * len(padding), width)
 
         graph = self._graphs.get((size, width))
         if graph is None:
-            graph = self._graphs[size, width] = self._record(inputs.view(3, size), queries)
+            inputs = inputs.view(3, size)
+            attend = partial(self._attend, inputs[2], queries, None)
+            step = partial(self.decoder, inputs[0], inputs[1], attend)
+            graph = self._graphs[size, width] = Graph(inputs, queries, self._record(step))
         else:
             graph.inputs.copy_(inputs.view(3, size))
             graph.queries.key_counts.copy_(queries.key_counts)
             graph.queries.pages.copy_(queries.pages)
         return graph.replay()[:count].clone()
 
-    def _record(self, inputs: Tensor, queries: Queries) -> Graph:
-        def step() -> Tensor:
-            return self.decoder(inputs[0], inputs[1], partial(self._attend, inputs[2], queries, None))
-
-        if self.device.type != "cuda":
-            return Graph(inputs, queries, step)
+    def _record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Record `step` as a CUDA graph, and return a function that replays it."""
+        self._graph_memory = self._graph_memory or torch.cuda.graph_pool_handle()
         with torch.cuda.device(self.device):
             # Kernels set themselves up on first use, which must not be recorded. A step can be repeated.
             step()
@@ -171,7 +177,7 @@ class PagedRunner(FusedRunner):
             graph.replay()
             return logits
 
-        return Graph(inputs, queries, replay)
+        return replay
 
 
 def _power_of_two(least: int) -> int:

@@ -2,12 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from counterpoint.runners.transformers.paged_cache import PAGE_TOKENS
 
@@ -25,9 +22,11 @@ class Queries:
 def paged_attention(
     query: Tensor, pool: Tensor, queries: Queries, scale: float, window: int | None
 ) -> Tensor:
-    """`query` is [tokens, heads, head size], and `pool` [2, pages, PAGE_TOKENS, kv heads, head size]."""
-    kernel = flash_kernel() if query.is_cuda else portable_kernel
-    result: Tensor = kernel(
+    """Attend causally to each sequence's pages, and return a tensor of the shape of `query`.
+
+    `query` is [tokens, heads, head size], and `pool` [2, pages, PAGE_TOKENS, kv heads, head size].
+    """
+    result: Tensor = flash_kernel()(
         query,
         pool[0],
         pool[1],
@@ -45,38 +44,8 @@ def paged_attention(
 
 
 def flash_kernel() -> Callable[..., Any]:
+    """Return torch's variable-length FlashAttention."""
     # Imported late: it is slow to import, and older releases of torch lack it.
     from torch.nn.attention.varlen import varlen_attn
 
     return varlen_attn
-
-
-def portable_kernel(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    cu_seq_q: Tensor,
-    cu_seq_k: None,
-    max_q: int,
-    max_k: int,
-    *,
-    scale: float,
-    window_size: tuple[int, int],
-    enable_gqa: bool,
-    seqused_k: Tensor,
-    block_table: Tensor,
-) -> Tensor:
-    """A slow stand-in for torch's `varlen_attn`, so that the paged runner's logic can be tested on a CPU."""
-    results = []
-    for (start, end), count, pages in zip(
-        pairwise(cu_seq_q.numpy()), seqused_k.numpy(), block_table, strict=True
-    ):
-        assert end - start <= max_q
-        assert count <= max_k
-        keys, values = (pool[pages].flatten(0, 1)[:count].transpose(0, 1) for pool in (key, value))
-        distance = torch.arange(count - (end - start), count)[:, None] - torch.arange(count)
-        visible = (distance >= 0) & (distance <= (count if window_size[0] < 0 else window_size[0]))
-        own = query[start:end].transpose(0, 1)
-        mixed = scaled_dot_product_attention(own, keys, values, visible, scale=scale, enable_gqa=enable_gqa)
-        results.append(mixed.transpose(0, 1))
-    return torch.cat(results)

@@ -15,17 +15,22 @@ SCRATCH_PAGE = 0
 
 
 def pages_for(tokens: int) -> int:
+    """Return how many pages this many tokens need."""
     return -(-tokens // PAGE_TOKENS)
 
 
 @dataclass(eq=False)
 class Page:
+    """One page in use: its `index` in the pool, its `size` in bytes, and how many caches share it."""
+
     index: int
     size: int
     owners: int = 1
 
 
-class Pool:
+class PagePool:
+    """One tensor with the keys and values of every page, and the indices of the free pages."""
+
     def __init__(self, entries: Tensor) -> None:
         self.entries = entries  # [layers, 2, pages, PAGE_TOKENS, kv heads, head size]
         self.page_bytes = entries[:, :, 0].nbytes
@@ -33,12 +38,15 @@ class Pool:
 
 
 class PagedCache(Cache):
-    def __init__(self, runner: Runner, pool: Pool) -> None:
+    """A cache as a list of pages. A shared page is copied before it is written to."""
+
+    def __init__(self, runner: Runner, pool: PagePool) -> None:
         super().__init__(runner)
         self._pool = pool
         self.pages: list[Page] = []
 
     def fork(self, length: int) -> Self:
+        """Share the pages with a new cache."""
         twin = type(self)(self.runner, self._pool)
         twin.length, twin.pages = self.length, list(self.pages)
         for page in twin.pages:
@@ -49,6 +57,7 @@ class PagedCache(Cache):
 
     @property
     def blocks(self) -> list[Page]:
+        """Its pages."""
         return self.pages
 
     def _make_room(self, total: int) -> bool:

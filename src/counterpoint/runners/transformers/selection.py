@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from counterpoint.errors import InputError, first_line
 from counterpoint.runners.base import Feed, Runner
+from counterpoint.runners.transformers.base import TransformersRunner
 from counterpoint.runners.transformers.fused import FUSED_FAMILIES, can_fuse
 from counterpoint.runners.transformers.packed import FusedRunner, PackedRunner
 from counterpoint.runners.transformers.paged import PagedRunner, paging_obstacle
@@ -33,9 +34,10 @@ PROBE_LENGTH = sum(PROBE_CHUNKS)
 def choose_runner(
     module: PreTrainedModel, wanted: RunnerName, sample: Sequence[int], *, plain_weights: bool
 ) -> Runner:
-    """`sample` is a few tokens of ordinary text.
+    """Return the `wanted` runner, or for `auto` the fastest one that passes its self-test.
 
-    `plain_weights` says that the model is ours to rearrange, and that its layers are ordinary linear ones.
+    `sample` is a few tokens of ordinary text. `plain_weights` says that the model is ours to rearrange, and
+    that its layers are ordinary linear ones.
     """
     tokens = [sample[index % len(sample)] for index in range(2 * PROBE_LENGTH)]
     texts = [tokens[:PROBE_LENGTH], tokens[: PROBE_LENGTH - 1 : -1]]
@@ -50,11 +52,13 @@ def choose_runner(
     fuses = plain_weights and obstacle is None and can_fuse(module)
     if wanted == "paged":
         return _paged(module, fuses, texts, expected)
-    if fuses and _probe(fused := FusedRunner(module), texts, expected) is None:
-        fused.reason = (
-            f"{_family(module)} is a supported family, and the fused pass matched its logits at load"
-        )
-        return fused
+    if fuses:
+        fused = FusedRunner(module)
+        if _probe(fused, texts, expected) is None:
+            fused.reason = (
+                f"{_family(module)} is a supported family, and the fused pass matched its logits at load"
+            )
+            return fused
     if obstacle is None:
         packed = PackedRunner(module)
         obstacle = _probe(packed, texts, expected)
@@ -64,14 +68,18 @@ def choose_runner(
         obstacle = f"on the packed runner {obstacle}"
     if wanted == "packed":
         raise InputError(f"The packed runner cannot take this model: {obstacle}. Use runner auto or stock.")
+    return _stock(module, obstacle, texts, expected)
 
+
+def _stock(module: PreTrainedModel, why: str, texts: list[list[int]], expected: list[Tensor]) -> Runner:
+    """The stock runner, with the most use of the model's cache that gives the right logits."""
     for reuse in Reuse:
         if reuse is Reuse.CHUNKS and _chunks_unproven(module):
             continue
         stock = StockRunner(module, reuse)
         failure = _probe(stock, texts, expected)
         if failure is None:
-            stock.reason = f"{obstacle}; the model runs with {reuse.value}"
+            stock.reason = f"{why}; the model runs with {reuse.value}"
             return stock
     raise InputError(
         f"{type(module).__name__} cannot write text from left to right: given a text in parts, {failure}. "
@@ -81,10 +89,12 @@ def choose_runner(
 
 def _paged(module: PreTrainedModel, fuses: bool, texts: list[list[int]], expected: list[Tensor]) -> Runner:
     families = ", ".join(sorted(FUSED_FAMILIES))
-    obstacle = f"it takes only {families}, unquantised, loaded by name onto one device"
-    if fuses and not (obstacle := paging_obstacle(module) or ""):
+    unsupported = f"it takes only {families}, unquantised, loaded by name onto one device"
+    obstacle = paging_obstacle(module) if fuses else unsupported
+    if obstacle is None:
         paged = PagedRunner(module)
-        if not (obstacle := _probe(paged, texts, expected) or ""):
+        obstacle = _probe(paged, texts, expected)
+        if obstacle is None:
             paged.reason = "it was asked for, and the logits matched at load"
             return paged
     raise InputError(f"The paged runner cannot take this model: {obstacle}. Use runner auto.")
@@ -116,7 +126,8 @@ def _packing_obstacle(module: PreTrainedModel) -> str | None:
     config = module.config.get_text_config(decoder=True)
     if module.config.is_encoder_decoder:
         return "the model has an encoder"
-    if others := set(getattr(config, "layer_types", None) or ()) - PACKED_LAYER_TYPES:
+    others = set(getattr(config, "layer_types", None) or ()) - PACKED_LAYER_TYPES
+    if others:
         return f"the model has {', '.join(sorted(others))} layers"
     if _family(module) not in PACKED_FAMILIES or not type(module).__module__.startswith("transformers."):
         return f"the packed runner is not tested with {type(module).__name__}"
@@ -130,10 +141,13 @@ def _uncached_logits(module: PreTrainedModel, text: list[int]) -> Tensor:
     return logits
 
 
-def _probe(runner: Runner, texts: list[list[int]], expected: list[Tensor]) -> str | None:
-    """Feeds two texts in turns, which also shows up state that a model keeps outside its cache."""
+def _probe(runner: TransformersRunner, texts: list[list[int]], expected: list[Tensor]) -> str | None:
+    """Return how the runner fails to give the `expected` logits, or `None` if it gives them.
+
+    Two texts are fed in turns, which also shows up state that a model keeps outside its cache.
+    """
     try:
-        runner.measure()
+        runner.prepare_self_test()
         caches = [runner.new_cache(text) for text in texts]
         steps = []
         for size in PROBE_CHUNKS:
@@ -148,7 +162,7 @@ def _probe(runner: Runner, texts: list[list[int]], expected: list[Tensor]) -> st
     error_share = _relative_error(found, torch.cat(expected))
     if not error_share <= (1e-3 if _exact(runner.module) else 0.1):
         return f"its logits were off by {error_share:.1%}"
-    runner.reset()
+    runner.finish_self_test()
     return None
 
 

@@ -1,11 +1,10 @@
-"""The general runner: each branch has the model's own cache and a forward pass of its own."""
+"""The stock runner, for any model: each branch has the model's own cache and a forward pass of its own."""
 
 from __future__ import annotations
 
 import copy
 import inspect
 from collections.abc import Sequence
-from contextlib import nullcontext
 from enum import Enum
 from typing import Any, Self
 
@@ -14,6 +13,8 @@ from torch import Tensor
 from transformers import DynamicLayer, PreTrainedModel
 
 from counterpoint.runners.base import Cache, Feed, Output, Runner
+from counterpoint.runners.transformers.adapter import variant_applied
+from counterpoint.runners.transformers.base import TransformersRunner
 
 # What models call their cache. `past_key_values` and `cache_params` became `cache` after transformers 5.17.
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
@@ -28,6 +29,8 @@ class Reuse(Enum):
 
 
 class StockCache(Cache):
+    """Holds the model's own cache object (`state`), and any encoder's output (`encoded`)."""
+
     def __init__(self, runner: Runner, source: Sequence[int]) -> None:
         super().__init__(runner)
         self.source = source
@@ -37,6 +40,7 @@ class StockCache(Cache):
         self._reserved = 0
 
     def fork(self, length: int) -> Self:
+        """Copy the whole state into a new cache."""
         twin = type(self)(self.runner, self.source)
         twin.length, twin.tokens, twin.encoded = self.length, list(self.tokens), self.encoded
         twin.state = copy.deepcopy(self.state)
@@ -65,7 +69,9 @@ class StockCache(Cache):
         del self.tokens[length:]
 
 
-class StockRunner(Runner):
+class StockRunner(TransformersRunner):
+    """Calls the model as transformers' `generate` does, once for each feed. `reuse` says how."""
+
     name = "stock"
 
     def __init__(self, module: PreTrainedModel, reuse: Reuse) -> None:
@@ -76,13 +82,15 @@ class StockRunner(Runner):
         self._cache_argument = next((name for name in CACHE_ARGUMENTS if name in self._arguments), "cache")
 
     def new_cache(self, source: Sequence[int] = ()) -> StockCache:
+        """Return an empty cache. `source` is encoded at the first feed."""
         return StockCache(self, source)
 
     def cache_bytes(self, tokens: int) -> int:
+        """Return the measured size of the model's state after this many tokens."""
         return self._fixed_bytes + tokens * self.bytes_per_token
 
-    def measure(self) -> None:
-        """Learns the size of the state from real passes. Recurrent layers have a part that never grows."""
+    def prepare_self_test(self) -> None:
+        """Measure the state's size from real passes. Recurrent layers have a part that never grows."""
         cache = self.new_cache([0])
         sizes = []
         for _ in range(2):
@@ -92,9 +100,11 @@ class StockRunner(Runner):
         self._fixed_bytes = max(sizes[0] - self.bytes_per_token, 0)
 
     def chunk(self, cached: int, total: int, allowance: int) -> int:
+        """Split a prompt over steps only if the model's cache can be trusted with chunks."""
         return super().chunk(cached, total, allowance) if self.reuse is Reuse.CHUNKS else total - cached
 
     def run(self, feeds: Sequence[Feed]) -> list[Output]:
+        """Run the feeds one after another."""
         return [self._feed(feed) for feed in feeds]
 
     def _feed(self, feed: Feed) -> Output:
@@ -106,12 +116,13 @@ class StockRunner(Runner):
             chunks = [[token] for token in feed.tokens]
         else:
             chunks = [list(feed.tokens)]
-        with feed.variant.applied(slice(None)) if feed.variant else nullcontext():
+        with variant_applied(feed.variant, slice(None)):
             results = [self._forward(cache, chunk, feed) for chunk in chunks]
         logits = torch.cat([logits for logits, _ in results])
         states = None
         if feed.hidden or feed.exits:
-            states = [torch.cat(layer, dim=1) for layer in zip(*(found for _, found in results), strict=True)]
+            by_chunk = [chunk_states for _, chunk_states in results]
+            states = [torch.cat(layer, dim=1) for layer in zip(*by_chunk, strict=True)]
         return self._output(feed, logits[len(logits) - feed.logits :], states, sum(map(len, chunks)))
 
     def _forward(self, cache: StockCache, tokens: list[int], feed: Feed) -> tuple[Tensor, Sequence[Tensor]]:

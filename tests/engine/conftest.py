@@ -1,0 +1,1 @@
+import paged_on_cpu  # noqa: F401

@@ -1,0 +1,61 @@
+"""Importing this lets the paged runner run on a CPU, with stand-ins for its kernel and its graphs."""
+
+from itertools import pairwise
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from counterpoint.runners.transformers import paged, paged_attention, selection
+
+real_kernel = paged_attention.flash_kernel
+_real_record = paged.PagedRunner._record
+
+
+def portable_kernel(
+    query,
+    key,
+    value,
+    cu_seq_q,
+    cu_seq_k,
+    max_q,
+    max_k,
+    *,
+    scale,
+    window_size,
+    enable_gqa,
+    seqused_k,
+    block_table,
+):
+    """What torch's `varlen_attn` computes."""
+    results = []
+    for (start, end), count, pages in zip(
+        pairwise(cu_seq_q.numpy()), seqused_k.numpy(), block_table, strict=True
+    ):
+        assert end - start <= max_q
+        assert count <= max_k
+        keys, values = (pool[pages].flatten(0, 1)[:count].transpose(0, 1) for pool in (key, value))
+        distance = torch.arange(count - (end - start), count)[:, None] - torch.arange(count)
+        visible = (distance >= 0) & (distance <= (count if window_size[0] < 0 else window_size[0]))
+        by_head = query[start:end].transpose(0, 1)
+        mixed = scaled_dot_product_attention(
+            by_head, keys, values, visible, scale=scale, enable_gqa=enable_gqa
+        )
+        results.append(mixed.transpose(0, 1))
+    return torch.cat(results)
+
+
+def _kernel(query, *arguments, **keywords):
+    return (real_kernel() if query.is_cuda else portable_kernel)(query, *arguments, **keywords)
+
+
+def _record(runner, step):
+    return _real_record(runner, step) if runner.device.type == "cuda" else step
+
+
+def _obstacle(module):
+    return None if module.device.type == "cpu" else paged.paging_obstacle(module)
+
+
+paged_attention.flash_kernel = lambda: _kernel
+paged.PagedRunner._record = _record
+selection.paging_obstacle = _obstacle
