@@ -148,13 +148,22 @@ def test_excels_number_formats(tmp_path):
         (1.005, "0.00"): "1.01",
         (1234.5, '#,##0.00 "€"'): "1,234.50 €",
         (2.5, '0.0" mg"'): "2.5 mg",
-        (5551234, "000-0000"): "555-1234",
-        (1.5, "# ?/?"): "1 1/2",
+        (-1234.5, "$#,##0.00"): "-$1,234.50",
+        (-1234, '_(* #,##0_);_(* (#,##0);_(* "-"_);_(@_)'): "(1,234)",
+        (-2.5, r"0\ [$€-407];[Red]\-0\ [$€-407]"): "-3 €",
+        (-5, "0;[Red]0"): "-5",
+        (-0.001, "0.00"): "0.00",
+        (2.5, "0.0#"): "2.5",
+        (5, '0"%"'): "5%",
     }
-    rows = [["question", "answer"], *(["Q", cell] for cell in [*shown, (3, ";;;")])]
-    *found, hidden = read(workbook(tmp_path / "a.xlsx", data=rows))
-    assert [row[3] for row in found] == [(text,) for text in shown.values()]
-    assert "row 10: its answer is 3 in the format ';;;'" in hidden
+    others = [";;;", "000-0000", "# ?/?", "0.00E+00", '0.0,,"M"', "[>=100]0;0.0", "[DBNum1]0"]
+    cells = [*shown, *((3, other) for other in others)]
+    found = read(
+        workbook(tmp_path / "a.xlsx", data=[["question", "answer"], *(["Q", cell] for cell in cells)])
+    )
+    assert [row[3] for row in found[: len(shown)]] == [(text,) for text in shown.values()]
+    for error, other in zip(found[len(shown) :], others, strict=True):
+        assert f"its answer is 3 in the format {other!r}" in error
 
 
 def test_strict_open_xml(tmp_path):

@@ -5,6 +5,7 @@ from counterpoint import LLM, Completion, Usage
 from counterpoint.datasets.source import Reading, Source
 from counterpoint.evaluation.config import DataSettings
 from counterpoint.evaluation.loading import load_task
+from counterpoint.prompts.context import RequestContext
 
 ROWS = [
     {
@@ -78,7 +79,7 @@ def test_agree_puts_in_the_answer_given_without_context(build, kit, monkeypatch)
     lines, err = build("agree", "--model", kit.folder)
     assert [line["id"] for line in lines] == [1, 3, 4, 5]
     assert (lines[0]["context"], lines[0]["answers"]) == ("Zed wrote it. Annex, said Zed.", ["Zed"])
-    assert not any(request.has_context for request in asked)
+    assert not any(RequestContext(request).has_context for request in asked)
     assert "1 rows are left out because the model gave no answer" in err
 
 

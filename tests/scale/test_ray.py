@@ -104,6 +104,14 @@ def test_a_run_moves_from_one_machine_to_a_cluster_and_outlives_its_driver(
     assert output.read_text() == local
 
 
+def test_a_slow_block_is_waited_for(ray_flags, asked, local, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_DATA_EXECUTION_NO_PROGRESS_TIMEOUT_S", "0.2")  # for Ray's own 30 minutes
+    flags = ["--workers", 1, "--worker-gpus", 0, "--limit", 2]
+    result = command("run", *asked, *ray_flags, *flags, "--output", tmp_path / "slow.jsonl")
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "slow.jsonl").read_text().splitlines() == local.splitlines()[:2]
+
+
 def test_eval_gives_the_local_figures(cli, ray_flags, asked, tmp_path):
     assert cli("eval", *asked, "--output", tmp_path / "local").status == 0
     result = command("eval", *asked, *ray_flags, "--output", tmp_path / "ray")
@@ -113,7 +121,7 @@ def test_eval_gives_the_local_figures(cli, ray_flags, asked, tmp_path):
         (file,) = (tmp_path / name / "predictions" / "qa").iterdir()
         lines = map(json.loads, file.read_text().splitlines())
         (results,) = json.loads((tmp_path / name / "results.json").read_text())["results"]
-        return file.name, [(own["key"], own["token_ids"]) for own in lines], results["metrics"]
+        return file.name, [(line["key"], line["token_ids"]) for line in lines], results["metrics"]
 
     assert saved("ray") == saved("local")
 

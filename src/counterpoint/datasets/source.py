@@ -15,6 +15,7 @@ from counterpoint.datasets.records import Record, Unreadable
 from counterpoint.datasets.rows import Row, read_fields, read_id
 from counterpoint.datasets.tables import read_csv, read_xlsx
 from counterpoint.errors import InputError
+from counterpoint.prompts.context import RequestContext
 from counterpoint.prompts.inline import read_delimiters
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -138,7 +139,7 @@ class Source:
         if self._has_context:
             return
         with suppress(InputError):  # a row with malformed messages fails when it is asked
-            self._has_context = bool(row.context) or row.request().has_context
+            self._has_context = bool(row.context) or RequestContext(row.request()).has_context
         if row.question or row.messages:
             self._questions += 1
             self._characters.update({name: _count_characters(cell) for name, cell in row.cells.items()})

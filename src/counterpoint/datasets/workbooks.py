@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from counterpoint.datasets.number_formats import format_number
 from counterpoint.datasets.records import Unreadable
 from counterpoint.errors import InputError, first_line, needing_extra
 
@@ -71,7 +72,6 @@ class Workbook:
 def open_workbook(path: Path) -> Iterator[Workbook]:
     """Open an xlsx file. A sheet is parsed as it is read, so damage raises `InputError` at any row."""
     with needing_extra("eval", "Reading xlsx"):
-        import xlfmt  # noqa: F401
         from openpyxl import load_workbook
 
     try:
@@ -121,18 +121,8 @@ def _as_shown(cell: Any, formula: Any) -> str | Unreadable:
         return str(value).upper()
     if isinstance(value, str):
         return str(unescape(value)).replace("\r\n", "\n")
-    return _format_number(value, cell.number_format or "General")
-
-
-def _format_number(value: int | float, number_format: str) -> str | Unreadable:
-    from xlfmt import format_value
-
-    unformatted = str(value) if isinstance(value, int) else f"{value:.15g}"
-    if number_format.casefold() in ("general", "@"):
-        return unformatted
-    try:
-        shown = str(format_value(value, number_format)).strip()
-    except (ArithmeticError, ValueError):
-        shown = ""
-    reason = f"is {unformatted} in the format {number_format!r}, which shows no number. Format it as text."
-    return shown if any(map(str.isdigit, shown)) else Unreadable(reason, unformatted)
+    number_format = cell.number_format or "General"
+    return format_number(value, number_format) or Unreadable(
+        f"is {value} in the format {number_format!r}, which is not read. Format it as text, and retype it.",
+        str(value),
+    )
