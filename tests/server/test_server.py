@@ -353,6 +353,7 @@ def called(arguments):
         ({"metadata": [[]] * 101_001}, "over 101000 objects"),
         ({"metadata": [0] * 1_000_001}, "over 1000000 values"),
         ({"messages": [*USER, *[called(json.dumps({"a": [[]] * 60_000}))] * 2]}, "over 101000 objects"),
+        ({"response_format": schema(const="a" * 1_000_000)}, "the limit is 1000000"),
         ({"n": 129}, "limit is 128"),
         ({"beams": 17}, "limit is 16"),
         ({"method": "contrastive-search:candidates=17"}, "limit is 16"),

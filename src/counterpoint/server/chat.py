@@ -25,7 +25,7 @@ from counterpoint.server.handler import Handler, Json
 from counterpoint.server.logprobs import ContentToken, SpelledToken
 from counterpoint.server.service import ServedChoice, ServedPrompt
 from counterpoint.server.tools import Tool, ToolOffer
-from counterpoint.server.translate import decoding_options, read_documents
+from counterpoint.server.translate import check_schema_size, decoding_options, read_documents
 
 # These steer the rendering itself. `chat_template` would run a client's own program.
 RENDERING_ARGUMENTS = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters.keys() - {
@@ -129,7 +129,8 @@ class ChatHandler(Handler[ChatBody]):
         self._offer = self._tool_offer(body)
         options["chat_template_kwargs"] = self._template_arguments(body)
         if self._offer.tools:
-            options["chat_template_kwargs"]["tools"] = self._offer.as_json()
+            tools = options["chat_template_kwargs"]["tools"] = self._offer.as_json()
+            check_schema_size("tools", tools)
             options["response_format"] = self._format_with_calls(options.get("response_format"))
 
         check_json_size(",".join(_written_arguments(body.messages)).encode(), limits)

@@ -14,6 +14,7 @@ from counterpoint.methods import Method
 from counterpoint.options import DecodingOptions, read_options
 from counterpoint.output.async_stream import AsyncStream
 from counterpoint.output.detokenizer import TokenTexts
+from counterpoint.prompts.context import RequestContext
 from counterpoint.prompts.inline import STOCK_DELIMITERS
 from counterpoint.request import PRIVATE, Request, TokenPrompt
 from counterpoint.sampling.grammar import Grammars
@@ -180,7 +181,7 @@ class Service:
         return RunningRequest(choices, partial(self._end, log_id, method_name, n, lacked_context, arrived))
 
     def _source_of_passages(self, request: Request) -> str | None:
-        passages = request.passages
+        passages = RequestContext(request).passages
         check_limit("documents", len(passages), self.settings.limits.max_documents, "--max-documents")
         sources = [
             self._context_sources[passage.delimiters] if passage.delimiters else "tools"

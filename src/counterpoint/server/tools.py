@@ -20,7 +20,7 @@ from counterpoint.server.errors import refusal
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _NAME, _ARGUMENTS = "sample_function", {"sample_key": "sample_value"}
-_SAMPLE = [
+_SAMPLE: list[Any] = [
     {"role": "user", "content": "Call it."},
     {
         "role": "assistant",

@@ -12,6 +12,7 @@ from counterpoint.server.settings import Settings
 
 # What OpenAI's API samples at when a request gives no temperature.
 SAMPLING_TEMPERATURE = 1.0
+MAX_SCHEMA_CHARACTERS = 1_000_000
 # They say where a document is from, and no client expects the model to read them.
 _BOOKKEEPING_FIELDS = ("id", "metadata")
 
@@ -28,6 +29,7 @@ def decoding_options(body: RequestBody, method: Method, settings: Settings) -> d
     answer_format = body.response_format
     if answer_format and answer_format.json_schema and answer_format.type != "json_schema":
         raise refusal("response_format.json_schema", "needs the type json_schema. Set it, or drop this.")
+    check_schema_size("response_format", given.get("response_format"))
 
     limits, beams = settings.limits, options.get("beams", 1)
     check_limit("max_tokens", options.get("max_tokens", 1), limits.max_output_tokens, "--max-output-tokens")
@@ -42,6 +44,14 @@ def decoding_options(body: RequestBody, method: Method, settings: Settings) -> d
             raise refusal(asks_to_sample, f"asks for sampling, and {search} cannot sample. Drop it.")
         options["temperature"] = SAMPLING_TEMPERATURE
     return options
+
+
+def check_schema_size(param: str, schemas: object) -> None:
+    """Refuses JSON schemas that are too long to compile into a grammar quickly."""
+    length = len(json.dumps(schemas, ensure_ascii=False))
+    if length > MAX_SCHEMA_CHARACTERS:
+        message = f"{param} has {length} characters, and the limit is {MAX_SCHEMA_CHARACTERS}. Shorten it."
+        raise ApiError(400, message, param=param, code="limit_exceeded")
 
 
 def _option_that_samples(n: int, options: dict[str, Any]) -> str | None:
