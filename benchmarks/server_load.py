@@ -32,7 +32,9 @@ Body = dict[str, Any]
 
 
 @dataclass
-class Reply:
+class StreamedReply:
+    """What one client read: the ids so far, and the usage's count of tokens if it reached the end."""
+
     token_ids: list[int]
     tokens: int = 0
     finished: bool = False
@@ -40,6 +42,7 @@ class Reply:
 
 @contextmanager
 def serving(*command: str) -> Iterator[tuple[str, psutil.Process]]:
+    """Runs a server command on a free port, and yields its URL and process once it answers."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     program, url = Path(sys.executable).with_name(command[0]), f"http://127.0.0.1:{port}"
@@ -60,39 +63,49 @@ def serving(*command: str) -> Iterator[tuple[str, psutil.Process]]:
         process.kill()
 
 
-async def ask(client: httpx.AsyncClient, body: Body, leave_after: int | None) -> Reply:
-    reply = Reply([])
+async def ask(client: httpx.AsyncClient, body: Body, leave_after: int | None) -> StreamedReply:
+    """Streams one chat request, and disconnects after `leave_after` tokens, if that is given."""
+    reply = StreamedReply([])
     streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
     async with client.stream("POST", "/v1/chat/completions", json=streamed) as response:
         response.raise_for_status()
-        lines = response.aiter_lines()
-        while len(reply.token_ids) != leave_after and (line := await anext(lines, None)) is not None:
+        if leave_after == 0:
+            return reply
+        async for line in response.aiter_lines():
             if line.startswith("data: {"):
                 chunk = json.loads(line.removeprefix("data: "))
-                reply.token_ids += [token for own in chunk["choices"] for token in own.get("token_ids", [])]
+                for choice in chunk["choices"]:
+                    reply.token_ids += choice.get("token_ids", [])
                 if chunk.get("usage"):
                     reply.tokens, reply.finished = chunk["usage"]["completion_tokens"], True
+            if len(reply.token_ids) == leave_after:
+                break
     return reply
 
 
 def load(
     url: str, bodies: Sequence[Body], clients: int, leaving: dict[int, int]
-) -> tuple[list[Reply], float]:
-    """`leaving` gives, for some requests, after how many tokens the client disconnects."""
+) -> tuple[list[StreamedReply], float]:
+    """Sends the bodies from that many clients, and returns the replies and the seconds that they took.
 
-    async def everything() -> list[Reply]:
+    `leaving` gives, for some requests, after how many tokens the client disconnects.
+    """
+
+    async def everything() -> list[StreamedReply]:
         limits = httpx.Limits(max_connections=clients)
         async with httpx.AsyncClient(base_url=url, limits=limits, timeout=None) as client:
-            return await asyncio.gather(*(ask(client, own, leaving.get(i)) for i, own in enumerate(bodies)))
+            asking = [ask(client, body, leaving.get(index)) for index, body in enumerate(bodies)]
+            return await asyncio.gather(*asking)
 
     start = time.perf_counter()
     return asyncio.run(everything()), time.perf_counter() - start
 
 
 def held(url: str) -> float:
+    """The server's cache bytes and choices in use, summed. It is 0 once the server is idle."""
     names = {f"counterpoint_{name}" for name in ("kv_cache_bytes", "running_choices", "waiting_choices")}
     families = text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
-    return sum(own.value for family in families for own in family.samples if own.name in names)
+    return sum(sample.value for family in families for sample in family.samples if sample.name in names)
 
 
 def main(
@@ -102,6 +115,7 @@ def main(
     max_tokens: int = 24,
     rounds: int = 3,
 ) -> None:
+    """Prints one line for each round of requests."""
     rows = (json.loads(line) for line in data.read_text(encoding="utf-8").splitlines())
     texts = [f"<context>{row['context'][:400]}</context>\n{row['question']}" for row in rows]
     if len(texts) <= clients * rounds:
@@ -110,17 +124,22 @@ def main(
         )
     common = {"model": model, "max_tokens": max_tokens, "temperature": 0}
     plain = [{"messages": [{"role": "user", "content": text}], **common} for text in texts]
-    mixed = [own | {"method": method, "return_token_ids": True} for own, method in zip(plain, cycle(METHODS))]
+    mixed = [
+        body | {"method": method, "return_token_ids": True} for body, method in zip(plain, cycle(METHODS))
+    ]
     llm, generator, faults = LLM(model, dtype="float32", device="cpu"), random.Random(0), 0
 
     def library(bodies: Sequence[Body]) -> tuple[list[list[int]], float]:
-        requests = [Request(messages=own["messages"], method=own["method"]) for own in bodies]
+        requests = [Request(messages=body["messages"], method=body["method"]) for body in bodies]
         start = time.perf_counter()
         results = llm.generate(requests, context_between=[("<context>", "</context>")], max_tokens=max_tokens)
-        return [own.token_ids for own in results], time.perf_counter() - start
+        return [result.token_ids for result in results], time.perf_counter() - start
 
     with ExitStack() as stack:
-        ours, process = stack.enter_context(serving("counterpoint", "serve", "--model", model))
+        # With --share-prefixes, as the library shares them too.
+        ours, process = stack.enter_context(
+            serving("counterpoint", "serve", "--model", model, "--share-prefixes")
+        )
         theirs, _ = stack.enter_context(serving("transformers", "serve", model, "--continuous-batching"))
         library(mixed[-1:]), load(ours, mixed[-1:], 1, {}), load(theirs, plain[-1:], 1, {})
         for number in range(rounds):
@@ -132,14 +151,15 @@ def main(
                 index: generator.randrange(8) for index in generator.sample(range(clients), clients // 3)
             }
             stormy, _ = load(ours, mixed[part], clients, leaving)
-            stayed = [(own, wanted[index]) for index, own in enumerate(stormy) if index not in leaving]
+            stayed = [(reply, wanted[index]) for index, reply in enumerate(stormy) if index not in leaving]
             pairs = [*zip(steady, wanted, strict=True), *stayed]
-            lost = sum(not own.finished for own, _ in pairs)
-            changed = sum(own.token_ids != tokens for own, tokens in pairs)
+            lost = sum(not reply.finished for reply, _ in pairs)
+            changed = sum(reply.token_ids != tokens for reply, tokens in pairs)
             time.sleep(1)
-            faults += lost + changed + bool(left := held(ours))
-            speed = sum(own.tokens for own in steady) / seconds
-            peer_speed = sum(own.tokens for own in peer) / peer_seconds
+            left = held(ours)
+            faults += lost + changed + bool(left)
+            speed = sum(reply.tokens for reply in steady) / seconds
+            peer_speed = sum(reply.tokens for reply in peer) / peer_seconds
             print(
                 f"Round {number + 1}: {speed:.1f} tokens/s, {library_seconds / seconds:.2f}x the library, "
                 f"{speed / peer_speed:.2f}x transformers serve; {len(leaving)} left, {lost} lost, {changed} "

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 from internals import runner_of
 from serving import USER, eventually, in_process, running
@@ -81,6 +82,22 @@ def test_flags_share_prefixes_and_name_a_proxy(guarded):
 def test_a_large_body_is_refused_with_or_without_its_length(guarded):
     for content in (b" " * 2001, iter([b" " * 1500] * 2)):
         assert guarded.http.post("/v1/completions", content=content).status_code == 413
+
+
+def test_large_documents_cost_little_beside_their_own_size(server):
+    process, body = (
+        psutil.Process(server.process.pid),
+        {"documents": ["A word. " * 1_900_000], "truncate": True},
+    )
+    server.chat(documents=["A word. " * 300], truncate=True)
+    before = peak = process.memory_info().rss
+    with ThreadPoolExecutor() as pool:
+        replies = [pool.submit(server.chat, **body) for _ in range(2)]
+        while not all(reply.done() for reply in replies):
+            assert server.http.get("/health").status_code == 200
+            peak = max(peak, process.memory_info().rss)
+    assert all(reply.result()["counterpoint"]["truncated_tokens"] > 10**6 for reply in replies)
+    assert peak - before < 400e6
 
 
 def test_flags_set_defaults_and_an_open_length_fits_the_budget(guarded, library):
