@@ -1,14 +1,13 @@
 """Measures how often the top citation of a right answer is the gold passage, beside BM25.
 
 Each question's passage is shuffled among the four others of the file that BM25 ranks highest for the
-question, and that do not state its answer.
+question, and that do not state its answer. A text states an answer if it passes the `substring` test.
 """
 
 import argparse
 import json
 import random
-from collections.abc import Iterable
-from operator import eq
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,96 +16,127 @@ import numpy as np
 
 from counterpoint import LLM, Citation, Completion, Request
 from counterpoint.evaluation.intervals import proportion
-from counterpoint.evaluation.measures.answers import contains, normalise
+from counterpoint.evaluation.measures.squad import squad_normalise, substring
 
-Row = dict[str, Any]
+PASSAGES = 5
 
 
-def ranking(passages: list[str], query: str) -> list[int]:
+@dataclass(frozen=True)
+class Question:
+    """A request whose documents include the `gold` passage, and its right `answers`."""
+
+    request: Request
+    gold: str
+    answers: list[str]
+
+    def is_answered_by(self, text: str) -> bool:
+        """Whether the text states one of the right answers."""
+        return any(substring(text, answer) for answer in self.answers)
+
+    def answering_sentence(self, completion: Completion) -> Citation:
+        """Return the cited sentence that states the answer, or else the first."""
+        assert completion.citations
+        stating = [citation for citation in completion.citations if self.is_answered_by(citation.text)]
+        return (stating or completion.citations)[0]
+
+
+def ranked(passages: list[str], query: str) -> list[str]:
+    """Return the passages in BM25's order for the query, best first."""
     index = bm25s.BM25()
-    index.index([normalise(own).split() for own in passages], show_progress=False)
-    return list(np.argsort(-index.get_scores(normalise(query).split() or [""]), kind="stable"))
+    index.index([squad_normalise(passage).split() for passage in passages], show_progress=False)
+    scores = index.get_scores(squad_normalise(query).split() or [""])
+    return [passages[place] for place in np.argsort(-scores, kind="stable")]
 
 
-def states(text: str, row: Row) -> bool:
-    return any(contains(text, answer) for answer in row["answers"])
+def with_distractors(row: dict[str, Any], passages: list[str]) -> Question:
+    """Return the row's question, with its passage shuffled among the closest ones that lack its answer."""
+    documents = [row["context"]]
+    for passage in ranked(passages, row["question"]):
+        if passage != row["context"] and not any(substring(passage, answer) for answer in row["answers"]):
+            documents.append(passage)
+        if len(documents) == PASSAGES:
+            break
+    shuffled = random.Random(row["id"]).sample(documents, PASSAGES)
+    return Question(Request(row["question"], context=shuffled, max_tokens=24), row["context"], row["answers"])
 
 
-def documents_for(row: Row, passages: list[str]) -> list[str]:
-    ranked = (passages[at] for at in ranking(passages, row["question"]))
-    others = [own for own in ranked if own != row["context"] and not states(own, row)][:4]
-    return random.Random(row["id"]).sample([row["context"], *others], 5)
+def report(name: str, outcomes: list[bool]) -> None:
+    """Print the share of true outcomes, with its 95% interval."""
+    share = proportion(np.array(outcomes, float))
+    print(f"{name}: {share.value:.1%} ({share.low:.1%} to {share.high:.1%}) of {share.rows}", flush=True)
 
 
-def answering_sentence(done: Completion, row: Row) -> Citation:
-    assert done.citations
-    return next((own for own in done.citations if states(own.text, row)), done.citations[0])
-
-
-def report(name: str, values: Iterable[object]) -> None:
-    found = proportion(np.array(list(values), float))
-    print(f"{name}: {found.value:.1%} ({found.low:.1%} to {found.high:.1%}) of {found.rows}", flush=True)
-
-
-def counted(llm: LLM, requests: list[Request], cite: bool) -> tuple[list[Completion], int]:
+def answer(llm: LLM, questions: list[Question], cite: bool) -> tuple[list[Completion], float]:
+    """Return the completions, and how many tokens the model read for each on average."""
     llm.clear_prefixes()
-    fed = llm.stats.tokens_fed
-    return llm.generate(requests, cite=cite), llm.stats.tokens_fed - fed
+    before = llm.stats.tokens_fed
+    completions = llm.generate([question.request for question in questions], cite=cite)
+    return completions, (llm.stats.tokens_fed - before) / len(questions)
+
+
+def compare_with_bm25(questions: list[Question], completions: list[Completion]) -> None:
+    """Print how often the citations, and BM25, put the gold passage first."""
+    outcomes = []
+    for question, completion in zip(questions, completions, strict=True):
+        sentence, documents = question.answering_sentence(completion), question.request.documents
+        cited = [documents[span.document] for span in sentence.sources]
+        by_answer = ranked(documents, sentence.text)[0]
+        by_both = ranked(documents, f"{question.request.question} {sentence.text}")[0]
+        outcomes.append(
+            {
+                "The top citation is gold": cited[:1] == [question.gold],
+                "Nothing is cited": not cited,
+                "Another passage is cited too, or instead": bool(set(cited) - {question.gold}),
+                "BM25's best for the answer is gold": by_answer == question.gold,
+                "BM25's best for the question and the answer is gold": by_both == question.gold,
+            }
+        )
+    for name in outcomes[0]:
+        report(name, [outcome[name] for outcome in outcomes])
+
+
+def cite_two_copies(llm: LLM, questions: list[Question]) -> None:
+    """Print what is cited when the gold passage stands twice, so that neither copy is needed."""
+    requests = []
+    for question in questions:
+        documents = question.request.documents
+        documents[(documents.index(question.gold) + 2) % PASSAGES] = question.gold
+        requests.append(question.request.with_documents(documents))
+    found, unsourced = [], []
+    for question, completion in zip(questions, llm.generate(requests, cite=True), strict=True):
+        if question.is_answered_by(completion.text):
+            sentence = question.answering_sentence(completion)
+            found.append(bool(sentence.sources) and sentence.sources[0].text == question.gold)
+            unsourced.append(sentence.uses_context and not sentence.sources)
+    report("With two copies, the top citation is one of them", found)
+    report("The documents together, but no source", unsourced)
 
 
 def main() -> None:
+    """Run the measurement that the command line asks for."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="JSON Lines with id, question, context and answers")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--skip", type=int, default=0)
     parser.add_argument("--rows", type=int, default=100)
-    parser.add_argument(
-        "--doubled", type=int, default=20, help="right answers to redo with two gold passages"
-    )
+    parser.add_argument("--doubled", type=int, default=20, help="right answers to redo with two gold copies")
     arguments = parser.parse_args()
-    everything = [json.loads(line) for line in arguments.file.read_bytes().splitlines()]
-    passages = list(dict.fromkeys(row["context"] for row in everything))
-    rows = everything[arguments.skip : arguments.skip + arguments.rows]
-    requests = [Request(row["question"], context=documents_for(row, passages), max_tokens=24) for row in rows]
+    rows = [json.loads(line) for line in arguments.file.read_bytes().splitlines()]
+    passages = list(dict.fromkeys(row["context"] for row in rows))
+    questions = [with_distractors(row, passages) for row in rows[arguments.skip :][: arguments.rows]]
     llm = LLM(arguments.model, max_batch=8, compact_weights=False)
 
-    written, fed = counted(llm, requests, cite=False)
-    right = [
-        (row, own) for row, own, done in zip(rows, requests, written, strict=True) if states(done.text, row)
-    ]
-    print(f"{len(right)} of {len(rows)} answers are right.", flush=True)
-    cited, fed_citing = counted(llm, [own for _, own in right], cite=True)
-    print(f"Tokens read for one request: {fed / len(rows):.0f}, and with cite {fed_citing / len(right):.0f}.")
-    golds = [own.documents.index(row["context"]) for row, own in right]
-    sentences = [answering_sentence(done, row) for done, (row, _) in zip(cited, right, strict=True)]
-    tops = [own.sources[0].document if own.sources else None for own in sentences]
-    report("The top citation is gold", map(eq, tops, golds))
-    report("Nothing is cited", [top is None for top in tops])
-    others = (
-        {span.document for span in own.sources} - {gold} for own, gold in zip(sentences, golds, strict=True)
-    )
-    report("Another passage is cited too, or instead", map(bool, others))
-    for name, query in {"the answer": "{1}", "the question and the answer": "{0} {1}"}.items():
-        pairs = zip(right, sentences, strict=True)
-        found = [ranking(own.documents, query.format(own.question, said.text))[0] for (_, own), said in pairs]
-        report(f"BM25's best for {name} is gold", map(eq, found, golds))
-
-    if not arguments.doubled:
+    completions, tokens = answer(llm, questions, cite=False)
+    pairs = zip(questions, completions, strict=True)
+    right = [question for question, completion in pairs if question.is_answered_by(completion.text)]
+    print(f"{len(right)} of {len(questions)} answers are right.", flush=True)
+    if not right:
         return
-    doubled = []
-    for (row, own), gold in list(zip(right, golds, strict=True))[: arguments.doubled]:
-        documents = own.documents
-        documents[(gold + 2) % 5] = row["context"]
-        doubled.append(own.with_documents(documents))
-    outcomes = []
-    for (row, _), done in zip(right, llm.generate(doubled, cite=True), strict=False):
-        if states(done.text, row):
-            said = answering_sentence(done, row)
-            outcomes.append((bool(said.sources) and said.sources[0].text == row["context"], said))
-    report("With two copies, the top citation is one of them", [hit for hit, _ in outcomes])
-    report(
-        "The documents together, but no source", [own.uses_context and not own.sources for _, own in outcomes]
-    )
+    cited, tokens_citing = answer(llm, right, cite=True)
+    print(f"Tokens read for one request: {tokens:.0f}, and with cite {tokens_citing:.0f}.")
+    compare_with_bm25(right, cited)
+    if arguments.doubled:
+        cite_two_copies(llm, right[: arguments.doubled])
 
 
 if __name__ == "__main__":

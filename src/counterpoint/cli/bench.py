@@ -1,4 +1,4 @@
-"""`counterpoint bench`."""
+"""`counterpoint bench`: its flags, and the tables that it prints."""
 
 import json
 import tempfile
@@ -20,10 +20,12 @@ from counterpoint.datasets.source import Reading, Source
 from counterpoint.errors import InputError
 
 if TYPE_CHECKING:
-    from counterpoint.evaluation.bench.compare import Report
+    from counterpoint.evaluation.bench.compare import BenchReport
 
 
 class Peer(StrEnum):
+    """What a method can be timed against."""
+
     GENERATE = "generate"
     GUIDANCE = "guidance"
     TWO_MODEL = "two-model"
@@ -83,10 +85,10 @@ def bench(
         raise InputError("Flags that choose or word rows need a data file. Give one.")
 
     from counterpoint.evaluation.bench import workload
-    from counterpoint.evaluation.bench.compare import Plan, compare
+    from counterpoint.evaluation.bench.compare import BenchPlan, compare
     from counterpoint.evaluation.bench.random_model import write_random_model
-    from counterpoint.evaluation.bench.systems import Setup
-    from counterpoint.evaluation.bench.worker import Worker
+    from counterpoint.evaluation.bench.systems import RuntimeConfig
+    from counterpoint.evaluation.bench.worker import RuntimeProcess
     from counterpoint.methods import load_methods, parse_method
     from counterpoint.models.hub import locate
     from counterpoint.models.loading import LoadSettings, load_tokenizer
@@ -96,7 +98,7 @@ def bench(
         load_methods(path)
     for spec in method or []:
         parse_method(spec)
-    selection = workload.Selection(requests + 1, skip, template, not no_context, min_chars, max_chars)
+    selection = workload.RowSelection(requests + 1, skip, template, not no_context, min_chars, max_chars)
     rows = workload.read_requests(Source(data, Reading(**files.given())), selection) if data else []
     engine: dict[str, Any] = arguments.given() | {"max_batch": batch}
     loading = LoadSettings(
@@ -105,7 +107,7 @@ def bench(
 
     with tempfile.TemporaryDirectory() as folder:
         if random_weights:
-            with closing(Worker()) as writer:
+            with closing(RuntimeProcess()) as writer:
                 writer.call(write_random_model, model, Path(folder), loading)
             loading = replace(loading, revision=None)
         source = folder if random_weights else locate(model)
@@ -120,7 +122,7 @@ def bench(
         rounds = [timed[index : index + batch] for index in range(0, len(timed), batch)]
         if shared_context:
             rounds = [workload.share_one_document(timed, tokenizer, shared_context)]
-        plan = Plan(
+        plan = BenchPlan(
             methods=method or ["adacad" if all(row.has_context for row in rows) else "plain"],
             peers=[str(name) for name in peer or [Peer.GENERATE]],
             warm_up=warm_up,
@@ -129,15 +131,17 @@ def bench(
             batch=batch,
             peer_batch=peer_batch or batch,
         )
-        setup = Setup(source, loading, engine, [str(path) for path in method_files or []], temperature)
-        report = replace(compare(setup, plan), model=model)
+        config = RuntimeConfig(
+            source, loading, engine, [str(path) for path in method_files or []], temperature
+        )
+        report = replace(compare(config, plan), model=model)
     if as_json:
         print(json.dumps(asdict(report), indent=2))
     else:
         _show(report)
 
 
-def _show(report: "Report") -> None:
+def _show(report: "BenchReport") -> None:
     console = Console(highlight=False, markup=False)
     console.print(f"{report.model} on the {report.runner} runner ({report.hardware})")
     console.print(

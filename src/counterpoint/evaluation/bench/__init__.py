@@ -1,1 +1,1 @@
-"""Speed beside the peers, in one run."""
+"""`counterpoint bench`: times Counterpoint beside its peers, such as transformers' `generate`."""

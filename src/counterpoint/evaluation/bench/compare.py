@@ -2,13 +2,22 @@
 
 import statistics
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from itertools import chain, product
+from operator import eq, truediv
 
 from counterpoint.errors import InputError
 from counterpoint.evaluation.bench import worker
-from counterpoint.evaluation.bench.systems import Ours, Setup, Side, Timing, Transformers, method_of_peer
+from counterpoint.evaluation.bench.systems import (
+    CounterpointRuntime,
+    Runtime,
+    RuntimeConfig,
+    Timing,
+    TransformersRuntime,
+    method_of_peer,
+)
 from counterpoint.methods import parse_method
 from counterpoint.request import Request
 
@@ -18,7 +27,12 @@ UNTUNED = {"runner": "stock", "speculation": False, "quantization": None}
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchPlan:
+    """What to time. Every method and peer writes `tokens` tokens for each request of each round.
+
+    We run `batch` requests at once, and the peers `peer_batch`. `warm_up` is run first, and is not timed.
+    """
+
     methods: Sequence[str]
     peers: Sequence[str]
     warm_up: Request
@@ -30,29 +44,36 @@ class Plan:
 
 @dataclass(frozen=True)
 class SystemResult:
+    """The speed of one method or peer, over all rounds and with the prefill included."""
+
     name: str
     method: str
     tokens_per_second: float
     first_token_seconds: float
     peak_memory_bytes: int
-    """Of the side's process, over all of its systems."""
+    """Of the runtime's process, over all the systems that ran in it."""
 
 
 @dataclass(frozen=True)
-class Comparison:
+class SpeedComparison:
+    """One of our methods against one peer."""
+
     method: str
     peer: str
     ratio: float
     """The peer's total time over ours."""
     lowest: float
     highest: float
+    """With `lowest`, the range of that ratio over the rounds."""
     same_tokens: int | None
     """How many requests got the peer's tokens, if the two compute the same thing."""
     requests: int
 
 
 @dataclass(frozen=True)
-class Report:
+class BenchReport:
+    """The result of a benchmark. Its fields are those that `bench --json` prints."""
+
     model: str
     runner: str | None
     hardware: str
@@ -61,15 +82,17 @@ class Report:
     peer_batch: int
     tokens: int
     systems: list[SystemResult]
-    comparisons: list[Comparison]
+    comparisons: list[SpeedComparison]
     format_version: int = 1
 
 
 @dataclass
-class _System:
+class _TimedSystem:
+    """A method or a peer, with its timing in each round so far."""
+
     name: str
     method: str
-    side: str
+    runtime: str
     batch: int
     timings: list[Timing] = field(default_factory=list)
 
@@ -82,72 +105,87 @@ class _System:
         return [ids for timing in self.timings for ids in timing.token_ids]
 
 
-def compare(setup: Setup, plan: Plan) -> Report:
-    ours = [_System("counterpoint", method, "ours", plan.batch) for method in plan.methods]
+def compare(config: RuntimeConfig, plan: BenchPlan) -> BenchReport:
+    """Time the plan's methods and peers in turns, on the model of `config`."""
+    methods = [_TimedSystem("counterpoint", method, "tuned", plan.batch) for method in plan.methods]
     peers = [system for peer in plan.peers for system in _peer_systems(peer, plan)]
-    systems = [*ours, *peers]
-    sides: dict[str, tuple[Callable[[Setup], Side], Setup]] = {
-        "ours": (Ours, setup),
-        "stock": (Ours, replace(setup, engine=setup.engine | UNTUNED)),
-        "transformers": (Transformers, setup),
+    systems = [*methods, *peers]
+    runtimes: dict[str, tuple[Callable[[RuntimeConfig], Runtime], RuntimeConfig]] = {
+        "tuned": (CounterpointRuntime, config),
+        "stock": (CounterpointRuntime, replace(config, engine=config.engine | UNTUNED)),
+        "transformers": (TransformersRuntime, config),
     }
     with ExitStack() as stack:
-        used = dict.fromkeys(system.side for system in systems)
-        workers = {side: stack.enter_context(closing(worker.Worker())) for side in used}
-        runners = {side: workers[side].call(worker.load, *sides[side]) for side in used}
+        processes, runners = {}, {}
+        for name in dict.fromkeys(system.runtime for system in systems):
+            processes[name] = stack.enter_context(closing(worker.RuntimeProcess()))
+            runners[name] = processes[name].call(worker.load, *runtimes[name])
+        _time_in_turns(systems, processes, plan)
+        peaks = {name: process.call(worker.peak_memory) for name, process in processes.items()}
+        hardware = processes["tuned"].call(worker.hardware)
 
-        def time(system: _System, requests: list[Request], tokens: int) -> Timing:
-            return workers[system.side].call(
-                worker.time, system.name, system.method, requests, tokens, system.batch
-            )
-
-        for system in systems:
-            time(system, [plan.warm_up], min(WARM_UP_TOKENS, plan.tokens))
-        for number, requests in enumerate(plan.rounds):
-            print(f"Round {number + 1} of {len(plan.rounds)}", file=sys.stderr)
-            # The order flips, so that a machine that drifts favours nobody.
-            for system in systems[:: -1 if number % 2 else 1]:
-                system.timings.append(time(system, requests, plan.tokens))
-        peaks = {side: workers[side].call(worker.peak_memory) for side in used}
-        hardware = workers["ours"].call(worker.hardware)
-
-    results = [
-        SystemResult(
-            system.name,
-            system.method,
-            sum(map(len, system.token_ids)) / sum(system.seconds),
-            statistics.fmean(timing.first_token_seconds for timing in system.timings),
-            peaks[system.side],
-        )
-        for system in systems
-    ]
-    comparisons = [
-        _comparison(own, peer, sampled=setup.temperature > 0)
-        for own in ours
-        for peer in peers
-        if peer.side != "stock" or peer.method == own.method
-    ]
-    sizes = len(plan.rounds), plan.batch, plan.peer_batch, plan.tokens
-    return Report(setup.model, runners["ours"], hardware, *sizes, results, comparisons)
+    comparisons = []
+    for ours, peer in product(methods, peers):
+        if peer.runtime != "stock" or peer.method == ours.method:
+            comparisons.append(_comparison(ours, peer, sampled=config.temperature > 0))
+    return BenchReport(
+        model=config.model,
+        runner=runners["tuned"],
+        hardware=hardware,
+        rounds=len(plan.rounds),
+        batch=plan.batch,
+        peer_batch=plan.peer_batch,
+        tokens=plan.tokens,
+        systems=[_result(system, peaks[system.runtime]) for system in systems],
+        comparisons=comparisons,
+    )
 
 
-def _peer_systems(peer: str, plan: Plan) -> list[_System]:
+def _peer_systems(peer: str, plan: BenchPlan) -> list[_TimedSystem]:
     if peer == "stock":
-        return [_System(peer, method, "stock", plan.peer_batch) for method in plan.methods]
+        return [_TimedSystem(peer, method, "stock", plan.peer_batch) for method in plan.methods]
     if peer in UNBATCHED_PEERS and plan.peer_batch > 1:
         raise InputError(f"The {peer} peer takes one request at a time. Add --peer-batch 1.")
-    if peer == "guidance" and not all(request.has_context for own in plan.rounds for request in own):
+    if peer == "guidance" and not all(request.has_context for request in chain(*plan.rounds)):
         raise InputError("The guidance peer needs a context or a contrast_prompt in every row.")
     method = method_of_peer(peer, [parse_method(spec) for spec in plan.methods])
-    return [_System(peer, str(method), "transformers", plan.peer_batch)]
+    return [_TimedSystem(peer, str(method), "transformers", plan.peer_batch)]
 
 
-def _comparison(own: _System, peer: _System, *, sampled: bool) -> Comparison:
-    ratios = [theirs / ours for theirs, ours in zip(peer.seconds, own.seconds, strict=True)]
+def _time_in_turns(
+    systems: Sequence[_TimedSystem], processes: Mapping[str, worker.RuntimeProcess], plan: BenchPlan
+) -> None:
+    def time(system: _TimedSystem, requests: list[Request], tokens: int) -> Timing:
+        process = processes[system.runtime]
+        return process.call(worker.time, system.name, system.method, requests, tokens, system.batch)
+
+    for system in systems:
+        time(system, [plan.warm_up], min(WARM_UP_TOKENS, plan.tokens))
+    for number, requests in enumerate(plan.rounds):
+        print(f"Round {number + 1} of {len(plan.rounds)}", file=sys.stderr)
+        # The order flips, so that a machine that drifts favours nobody.
+        for system in reversed(systems) if number % 2 else systems:
+            system.timings.append(time(system, requests, plan.tokens))
+
+
+def _result(system: _TimedSystem, peak_memory: int) -> SystemResult:
+    speed = sum(map(len, system.token_ids)) / sum(system.seconds)
+    first_token = statistics.fmean(timing.first_token_seconds for timing in system.timings)
+    return SystemResult(system.name, system.method, speed, first_token, peak_memory)
+
+
+def _comparison(ours: _TimedSystem, peer: _TimedSystem, *, sampled: bool) -> SpeedComparison:
+    ratios = list(map(truediv, peer.seconds, ours.seconds))
     # transformers draws with other noise than ours.
-    alike = parse_method(own.method) == parse_method(peer.method) and (peer.side == "stock" or not sampled)
-    same = sum(ours == theirs for ours, theirs in zip(own.token_ids, peer.token_ids, strict=True))
-    ratio = sum(peer.seconds) / sum(own.seconds)
-    return Comparison(
-        own.method, peer.name, ratio, min(ratios), max(ratios), same if alike else None, len(own.token_ids)
+    alike = parse_method(ours.method) == parse_method(peer.method) and (
+        peer.runtime == "stock" or not sampled
+    )
+    return SpeedComparison(
+        method=ours.method,
+        peer=peer.name,
+        ratio=sum(peer.seconds) / sum(ours.seconds),
+        lowest=min(ratios),
+        highest=max(ratios),
+        same_tokens=sum(map(eq, ours.token_ids, peer.token_ids)) if alike else None,
+        requests=len(ours.token_ids),
     )

@@ -11,7 +11,10 @@ from counterpoint.models.loading import LoadSettings, choose_device, choose_dtyp
 
 
 def write_random_model(configuration: str, folder: Path, settings: LoadSettings) -> None:
-    """`configuration` is a config.json, a folder that holds one, or a hub id."""
+    """Save a model with random weights and a made-up tokenizer into `folder`.
+
+    `configuration` is a config.json, a folder that holds one, or a hub id.
+    """
     source = configuration if Path(configuration).is_file() else locate(configuration)
     trust = settings.trust_remote_code
     with loading(source):

@@ -1,4 +1,7 @@
-"""Gives each side a process of its own, so that its peak memory is its own."""
+"""Gives each runtime a separate process, so that its peak memory is measured alone.
+
+The functions at the end run in that process.
+"""
 
 import multiprocessing
 import sys
@@ -11,42 +14,47 @@ import psutil
 import torch
 
 from counterpoint.errors import GenerationError
-from counterpoint.evaluation.bench.systems import Ours, Setup, Side, Timing
+from counterpoint.evaluation.bench.systems import CounterpointRuntime, Runtime, RuntimeConfig, Timing
 
 T = TypeVar("T")
 
-_side: Side
+_runtime: Runtime
 
 
-class Worker:
+class RuntimeProcess:
+    """A process that keeps one runtime loaded between calls."""
+
     def __init__(self) -> None:
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Run the function in the process, and return its result."""
         try:
             return self._pool.submit(function, *arguments).result()
         except BrokenProcessPool:
             raise GenerationError(
-                "A benchmark process died, probably out of memory: each side holds its own copy of the model."
+                "A benchmark process died, probably out of memory: each runtime holds a copy of the model."
             ) from None
 
     def close(self) -> None:
+        """End the process."""
         self._pool.shutdown(cancel_futures=True)
 
 
-def load(kind: Callable[[Setup], Side], setup: Setup) -> str | None:
-    """Returns the runner, if the side has one."""
-    global _side
-    _side = kind(setup)
-    return _side.llm.runner.name if isinstance(_side, Ours) else None
+def load(kind: Callable[[RuntimeConfig], Runtime], config: RuntimeConfig) -> str | None:
+    """Load the process's runtime. Return the name of its runner, if it is Counterpoint."""
+    global _runtime
+    _runtime = kind(config)
+    return _runtime.llm.runner.name if isinstance(_runtime, CounterpointRuntime) else None
 
 
 def time(*arguments: Any) -> Timing:
-    return _side.time(*arguments)
+    """Call `Runtime.time` on the process's runtime."""
+    return _runtime.time(*arguments)
 
 
 def peak_memory() -> int:
-    """In bytes, loading included: on the CUDA device if one was used, else of the process."""
+    """Return the peak in bytes, loading included: on the CUDA device if one was used, else of the process."""
     if torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated()
     if sys.platform == "win32":
@@ -57,6 +65,7 @@ def peak_memory() -> int:
 
 
 def hardware() -> str:
+    """Describe the CUDA device if one was used, else the CPU threads and the memory."""
     if torch.cuda.is_initialized():
         return torch.cuda.get_device_name()
     memory = psutil.virtual_memory().total / 2**30

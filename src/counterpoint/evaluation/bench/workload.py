@@ -17,7 +17,9 @@ BARE_PROMPT_TOKENS = 20
 
 
 @dataclass(frozen=True)
-class Selection:
+class RowSelection:
+    """Which rows of a file to time: `count` of those within the lengths, after the first `skip` of them."""
+
     count: int
     skip: int
     template: str | None
@@ -26,7 +28,8 @@ class Selection:
     max_chars: int | None
 
 
-def read_requests(source: Source, selection: Selection) -> list[Request]:
+def read_requests(source: Source, selection: RowSelection) -> list[Request]:
+    """Return the selected rows as requests. Raise `InputError` if the file has too few."""
     found = (_request(row, selection) for row in source)
     fitting = (request for request in found if _fits(request, selection))
     requests = list(islice(fitting, selection.skip, selection.skip + selection.count))
@@ -38,7 +41,7 @@ def read_requests(source: Source, selection: Selection) -> list[Request]:
     return requests
 
 
-def _request(row: Row, selection: Selection) -> Request:
+def _request(row: Row, selection: RowSelection) -> Request:
     if row.error:
         raise InputError(row.error)
     try:
@@ -50,7 +53,7 @@ def _request(row: Row, selection: Selection) -> Request:
     return request
 
 
-def _fits(request: Request, selection: Selection) -> bool:
+def _fits(request: Request, selection: RowSelection) -> bool:
     size = len(request.context_text or request.prompt or request.question or "")
     return selection.min_chars <= size <= (selection.max_chars or size)
 
@@ -58,7 +61,7 @@ def _fits(request: Request, selection: Selection) -> bool:
 def share_one_document(
     requests: list[Request], tokenizer: PreTrainedTokenizerBase, size: int
 ) -> list[Request]:
-    """Asks every question of one document, made of the rows' contexts in turn."""
+    """Return the requests with one shared context of `size` tokens, made of their contexts in turn."""
     text = "\n\n".join(request.context_text for request in requests if request.context_text)
     tokens = tokenizer.encode(f"{text}\n\n", add_special_tokens=False, verbose=False)
     if not text:
@@ -68,17 +71,13 @@ def share_one_document(
 
 
 def random_requests(tokenizer: PreTrainedTokenizerBase, size: int) -> Iterator[Request]:
-    """Prompts of random words, each of which is one token."""
+    """Yield prompts of `size` random words of one token each. The contrast prompt is their end."""
     generator = random.Random(0)
     ordinary = sorted(set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids))
-    texts = (
-        str(tokenizer.decode([token])).strip()
-        for token in generator.sample(ordinary, min(len(ordinary), 4000))
-    )
+    sample = generator.sample(ordinary, min(len(ordinary), 4000))
+    texts = [str(tokenizer.decode([token])).strip() for token in sample]
     words = [text for text in texts if text.isalnum()]
-    words = [
-        word for word in words if len(tokenizer.encode(f" {word}", add_special_tokens=False)) == 1
-    ] or words
+    single = [word for word in words if len(tokenizer.encode(f" {word}", add_special_tokens=False)) == 1]
     while True:
-        prompt = generator.choices(words, k=size)
+        prompt = generator.choices(single or words, k=size)
         yield Request(prompt=" ".join(prompt), contrast_prompt=" ".join(prompt[-BARE_PROMPT_TOKENS:]))
