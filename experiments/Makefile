@@ -2,10 +2,11 @@
 HERE := $(dir $(firstword $(MAKEFILE_LIST)))
 COUNTERPOINT := $(BIN)/counterpoint
 SMALL := HuggingFaceTB/SmolLM2
-CONFIGURED := $(basename $(notdir $(filter-out %.full.yaml,$(sort $(wildcard $(HERE)*.yaml)))))
+CONFIGURED := $(basename $(notdir $(sort $(wildcard $(HERE)*.yaml))))
 TABLES ?= $(CONFIGURED) lgcd-speed auto-speed citations citations-larger tune-context tune-lgcd
 GERMAN := $(filter lgcd-german-%,$(CONFIGURED)) lgcd-adapter lgcd-gate lgcd-speed calibrated-german combined tune-lgcd
-EVAL = $(COUNTERPOINT) eval --config $< --output $* --retry-errors
+# Without the last results.json, the report holds this table alone. The predictions are kept.
+EVAL = rm -f $*/results.json && $(COUNTERPOINT) eval --config $< --output $* --retry-errors
 PUBLISH = cp $*/summary.md $(HERE)results/$*.md && touch $@
 NEWS = $(BIN)/python -X utf8 -c "import json, sys; \
 	print(*(row['prompt'] + row['reference'] for row in map(json.loads, sys.stdin)), sep='\n\n')"

@@ -2,6 +2,8 @@
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 limit: 150
 also_against: adacad
+measures: [substring]
+max_tokens: 32
 together: true
 data:
   - data/nq.jsonl

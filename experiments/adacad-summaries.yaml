@@ -5,6 +5,7 @@ first_line: true
 bertscore_model: FacebookAI/roberta-base
 entailment_model: cross-encoder/nli-MiniLM2-L6-H768
 also_against: adacad
+max_tokens: 100
 together: true
 data:
   - data/cnndm.jsonl

@@ -19,12 +19,13 @@ LEARNING_RATE = 3e-4
 def adapt(
     articles: Path, output: Path, model: str = "HuggingFaceTB/SmolLM2-135M", steps: int = 80, seed: int = 0
 ) -> None:
+    """Train all weights of the model on a JSON Lines file of articles, and save it into the output folder."""
     set_seed(seed)
     tokenizer = AutoTokenizer.from_pretrained(model)
     network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).train()
     lines = articles.read_bytes().splitlines()[:TRAINING_ARTICLES]
     encoded = tokenizer([json.loads(line)["text"] for line in lines], verbose=False)["input_ids"]
-    stream = torch.tensor([token for tokens in encoded for token in (*tokens, tokenizer.eos_token_id)])
+    stream = torch.cat([torch.tensor([*tokens, tokenizer.eos_token_id]) for tokens in encoded])
     windows = stream.unfold(0, WINDOW, WINDOW)
     if len(windows) < steps * BATCH:
         raise typer.BadParameter(f"{articles} has text for {len(windows) // BATCH} steps, not {steps}.")

@@ -2,6 +2,7 @@
 model: EleutherAI/pythia-410m
 limit: 150
 also_against: adacad
+measures: [match, substring]
 together: true
 data:
   - data/nq-swap.jsonl

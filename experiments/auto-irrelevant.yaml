@@ -2,6 +2,7 @@
 model: HuggingFaceTB/SmolLM2-360M
 limit: 150
 also_against: adacad
+measures: [match, substring]
 together: true
 data:
   - irrelevant.jsonl

@@ -5,6 +5,7 @@ no_context: true
 max_tokens: 16
 also_against: lgcd
 shuffle: true
+measures: [match, substring]
 together: true
 data:
   - data/triviaqa.jsonl

@@ -14,7 +14,7 @@ systems:
   - {name: temperature 1, method: "cd:amateur=openai-community/gpt2,amateur_temperature=1,amateur_window=1"}
   - {name: temperature 1.5, method: "cd:amateur=openai-community/gpt2,amateur_temperature=1.5,amateur_window=1"}
   - {name: window 8, method: "cd:amateur=openai-community/gpt2,amateur_temperature=0.5,amateur_window=8"}
-  - {name: whole prompt, method: "cd:amateur=openai-community/gpt2,amateur_temperature=0.5"}
+  - {name: whole prompt, method: "cd:amateur=openai-community/gpt2,amateur_temperature=0.5,amateur_window=all"}
   - {name: plausibility 0.5, method: "cd:amateur=openai-community/gpt2,amateur_temperature=0.5,amateur_window=1,plausibility=0.5"}
   - {name: plausibility 0.01, method: "cd:amateur=openai-community/gpt2,amateur_temperature=0.5,amateur_window=1,plausibility=0.01"}
   - {name: no mask, method: "cd:amateur=openai-community/gpt2,amateur_temperature=0.5,amateur_window=1,plausibility=0"}

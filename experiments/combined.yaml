@@ -2,6 +2,7 @@
 model: ./german-135m
 limit: 150
 also_against: [adacad, lgcd]
+measures: [match, substring]
 together: true
 data:
   - data/nq-swap.jsonl

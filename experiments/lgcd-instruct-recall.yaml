@@ -6,6 +6,7 @@ no_context: true
 max_tokens: 32
 also_against: control
 shuffle: true
+measures: [match, substring]
 together: true
 data:
   - data/triviaqa.jsonl

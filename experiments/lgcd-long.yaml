@@ -6,7 +6,7 @@ no_context: true
 temperature: 0.7
 top_p: 0.9
 max_tokens: 96
-measures: [match, judge, entities]
+measures: [substring, judge, entities]
 judge_url: http://127.0.0.1:8719/v1
 judge_model: HuggingFaceTB/SmolLM2-360M-Instruct
 judge_schema: true

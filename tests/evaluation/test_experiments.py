@@ -34,7 +34,7 @@ def work(tmp_path_factory):
 
 def built(work, name):
     return [
-        {key: own for key, own in row.items() if key != "id"}
+        {key: value for key, value in row.items() if key != "id"}
         for row in read_lines(work / f"data/{name}.jsonl")
     ]
 
@@ -96,15 +96,16 @@ def test_every_system_can_be_asked_every_row(work, monkeypatch, config):
         assert not [ask for system in systems for ask in task.asks(system) if isinstance(ask, str)]
 
 
-def test_each_table_has_a_make_rule_and_a_papers_table_has_a_full_size_twin(tmp_path):
-    small = [path for path in CONFIGS if ".full" not in path.name]
-    makefile = ROOT / "experiments/Makefile"
-    plan = subprocess.run(
-        ["make", "-n", "-f", makefile], cwd=tmp_path, capture_output=True, text=True, check=True
-    )
-    from_papers = [path for path in small if path.name.startswith(("adacad-", "cd-", "lgcd-"))]
-    assert len(from_papers) == len(CONFIGS) - len(small) > 0
-    for path in from_papers:
-        assert "NOT RUN" in path.with_suffix(".full.yaml").read_text()
-    for path in small:
+def test_each_table_has_a_make_rule(tmp_path):
+    command = ["make", "-n", "-f", ROOT / "experiments/Makefile"]
+    plan = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert CONFIGS
+    for path in CONFIGS:
         assert f"--config {path} " in plan.stdout
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
+def test_a_table_runs_at_full_size_with_one_override(config):
+    evaluation = read_evaluation({"model": "large", "limit": "all"}, config)
+    assert {settings.limit for settings in evaluation.data} == {None}
+    assert evaluation.systems[-1].model == "large" or config.stem == "cd-sizes"

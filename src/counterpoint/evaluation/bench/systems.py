@@ -117,7 +117,8 @@ class CounterpointRuntime(Runtime):
 def method_of_peer(peer: str, methods: Sequence[Method]) -> Method:
     """Return what a transformers peer computes, with the options of the first such method being timed."""
     if peer == "guidance":
-        return CAD(alpha=next((method.alpha for method in methods if isinstance(method, CAD)), 0.5))
+        alphas = [method.alpha for method in methods if isinstance(method, CAD)]
+        return CAD(alpha=alphas[0] if alphas else 0.5)
     if peer != "two-model":
         return Plain()
     for method in methods:
@@ -136,7 +137,8 @@ class TransformersRuntime(Runtime):
         self._config = config
         name = locate(config.model)
         self._model: Any = load_model(name, config.loading)
-        self._builder = PromptBuilder(load_tokenizer(name, config.loading), name)
+        tokenizer = load_tokenizer(name, config.loading)
+        self._builder = PromptBuilder(tokenizer, name, self._model.config.is_encoder_decoder)
         self._amateur: Any = None
 
     def clear_caches(self) -> None:
