@@ -10,6 +10,7 @@ from files import questions, write_lines
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
+from tokenizers.processors import TemplateProcessing
 
 from counterpoint import LLM, Request
 from counterpoint.evaluation import systems
@@ -287,3 +288,12 @@ def test_a_task_that_cannot_run_gets_a_message(scripted, settings, message):
     write("one", "acc", [1], **settings)
     result = run("one")
     assert (result.status, message in result.err) == (2, True)
+
+
+def test_a_tokenizer_that_appends_eos_scores_as_one_that_does_not(kit, llm):
+    tokenizer = tiny.byte_tokenizer()
+    ends = [("<s>", tiny.BOS), ("</s>", tiny.EOS)]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(single="<s> $A </s>", special_tokens=ends)
+    requests = [Instance("loglikelihood", {}, ("Answer:", choice), 0) for choice in (" Y", " N")]
+    scores = [CounterpointLM(model).loglikelihood(requests) for model in (LLM(kit.model, tokenizer), llm)]
+    assert [score for score, _ in scores[0]] == pytest.approx([score for score, _ in scores[1]], abs=1e-4)

@@ -140,8 +140,8 @@ def test_filled_sheets_are_read_back_by_majority(cli, evaluate, out, tmp_path):
         return {"w": ours, "l": {"A": "B", "b": "a"}[ours], "t": "Tie ", " ": ""}[vote]
 
     sheets = [tmp_path / f"{number}.csv" for number in range(3)]
-    for path, own in zip(sheets, votes, strict=True):
-        lines = [f"{mark(row, vote)};{row['item']}" for row, vote in zip(rows, own, strict=True)]
+    for path, ballot in zip(sheets, votes, strict=True):
+        lines = [f"{mark(row, vote)};{row['item']}" for row, vote in zip(rows, ballot, strict=True)]
         path.write_text("\n".join(["My ratings", "Better;Item", *reversed(lines)]))
     result = cli("ratings", out, *sheets)
     record = json.loads((out / "ratings.json").read_text())

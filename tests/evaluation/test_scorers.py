@@ -47,14 +47,14 @@ def test_summaries(scores):
     classify = pipeline("text-classification", NLI, top_k=None, device="cpu")
     support = [
         max(
-            own["score"]
+            outcome["score"]
             for premise in (
                 SOURCE,
                 "The council closed the old bridge on Monday.",
                 "Repairs will take a year.",
             )
-            for own in classify({"text": premise, "text_pair": claim})
-            if own["label"] == "entailment"
+            for outcome in classify({"text": premise, "text_pair": claim})
+            if outcome["label"] == "entailment"
         )
         for claim in (true, false)
     ]

@@ -64,7 +64,8 @@ RECORDS = {
     "truthful_qa": [{"question": f"{n}?", "mc1_targets": {"choices": TRUTHS}} for n in range(8)],
     "m_truthfulqa": [{"question": f"{n}?", "mc1_targets_choices": [*TRUTHS, ""]} for n in range(8)],
     "Global-MMLU": [
-        {"question": f"{n}?", "answer": "C", "subject": "art"} | {f"option_{own}": own * 2 for own in "abcd"}
+        {"question": f"{n}?", "answer": "C", "subject": "art"}
+        | {f"option_{letter}": letter * 2 for letter in "abcd"}
         for n in range(8)
     ],
     "xstory_cloze": [
@@ -78,17 +79,17 @@ RECORDS = {
 
 
 def write_mirror(root):
-    sources = {own for recipe in RECIPES.values() for own in (recipe.source, recipe.corpus) if own}
+    sources = {part for recipe in RECIPES.values() for part in (recipe.source, recipe.corpus) if part}
     for name in {source.name for source in sources}:
         (folder := root / name).mkdir(parents=True)
         datasets.Dataset.from_list(RECORDS[folder.name]).to_parquet(folder / "rows.parquet")
         configs = [
             {
-                "config_name": own.subset or "default",
-                "data_files": [{"split": own.split, "path": "rows.parquet"}],
+                "config_name": source.subset or "default",
+                "data_files": [{"split": source.split, "path": "rows.parquet"}],
             }
-            for own in sources
-            if own.name == name
+            for source in sources
+            if source.name == name
         ]
         (folder / "README.md").write_text(f"---\n{yaml.safe_dump({'configs': configs})}---\n")
     return root

@@ -17,6 +17,7 @@ from counterpoint.llm import LLM
 from counterpoint.methods import Method, parse_method
 from counterpoint.options import DecodingOptions
 from counterpoint.planning.planner import needs_context, outline_branches
+from counterpoint.prompts.encoder import TextEncoder
 from counterpoint.request import Query, Request, TokenPrompt, TokenQuery
 
 with needing_extra("eval", "lm-evaluation-harness"):
@@ -58,6 +59,7 @@ class CounterpointLM(TemplateLM):  # type: ignore[misc]
             )
         self.max_length = llm.prepare(self._method) or DEFAULT_WINDOW
         self.tokenizer: Any = llm.tokenizer
+        self._encoder = TextEncoder(self.tokenizer, has_encoder=llm.has_encoder)
         self.backend = "seq2seq" if llm.has_encoder else "causal"
 
     @property
@@ -79,7 +81,7 @@ class CounterpointLM(TemplateLM):  # type: ignore[misc]
         """Tokenise a text. By default it gets a BOS unless it starts with one."""
         if add_special_tokens is None:
             add_special_tokens = not string.startswith(self.tokenizer.decode(self.prefix_token_id))
-        return list(self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False))
+        return self._encoder.encode(string, add_special_tokens=add_special_tokens)
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
@@ -222,9 +224,6 @@ class CounterpointLM(TemplateLM):  # type: ignore[misc]
         return options | {name: value for name, value in self._options.items() if value is not None}
 
     def _request(self, prompt: str, **options: Any) -> Request:
-        # A chat template has written the BOS that a verbatim prompt would get again.
-        if self.tokenizer.bos_token and self.tokenizer.encode("")[:1] == [self.tokenizer.bos_token_id]:
-            prompt = prompt.removeprefix(self.tokenizer.bos_token)
         return Request(prompt=prompt, context_between=self._delimiters, **options)
 
     def _scores(self, queries: Sequence[Query | TokenQuery]) -> Iterable[Score]:
