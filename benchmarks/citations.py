@@ -17,6 +17,7 @@ import numpy as np
 from counterpoint import LLM, Citation, Completion, Request
 from counterpoint.evaluation.intervals import proportion
 from counterpoint.evaluation.measures.squad import squad_normalise, substring
+from counterpoint.prompts.context import RequestContext
 
 PASSAGES = 5
 
@@ -78,7 +79,8 @@ def compare_with_bm25(questions: list[Question], completions: list[Completion]) 
     """Print how often the citations, and BM25, put the gold passage first."""
     outcomes = []
     for question, completion in zip(questions, completions, strict=True):
-        sentence, documents = question.answering_sentence(completion), question.request.documents
+        sentence = question.answering_sentence(completion)
+        documents = RequestContext(question.request).documents
         cited = [documents[span.document] for span in sentence.sources]
         by_answer = ranked(documents, sentence.text)[0]
         by_both = ranked(documents, f"{question.request.question} {sentence.text}")[0]
@@ -99,9 +101,10 @@ def cite_two_copies(llm: LLM, questions: list[Question]) -> None:
     """Print what is cited when the gold passage stands twice, so that neither copy is needed."""
     requests = []
     for question in questions:
-        documents = question.request.documents
+        context = RequestContext(question.request)
+        documents = context.documents
         documents[(documents.index(question.gold) + 2) % PASSAGES] = question.gold
-        requests.append(question.request.with_documents(documents))
+        requests.append(context.with_documents(documents))
     found, unsourced = [], []
     for question, completion in zip(questions, llm.generate(requests, cite=True), strict=True):
         if question.is_answered_by(completion.text):

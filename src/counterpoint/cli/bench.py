@@ -93,6 +93,7 @@ def bench(
     from counterpoint.models.hub import locate
     from counterpoint.models.loading import LoadSettings, load_tokenizer
     from counterpoint.prompts.builder import PromptBuilder
+    from counterpoint.prompts.context import RequestContext
 
     for path in method_files or []:
         load_methods(path)
@@ -123,7 +124,7 @@ def bench(
         if shared_context:
             rounds = [workload.share_one_document(timed, tokenizer, shared_context)]
         plan = BenchPlan(
-            methods=method or ["adacad" if all(row.has_context for row in rows) else "plain"],
+            methods=method or ["adacad" if all(RequestContext(row).has_context for row in rows) else "plain"],
             peers=[str(name) for name in peer or [Peer.GENERATE]],
             warm_up=warm_up,
             rounds=rounds * repeats,

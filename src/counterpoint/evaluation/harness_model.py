@@ -17,6 +17,7 @@ from counterpoint.llm import LLM
 from counterpoint.methods import Method, parse_method
 from counterpoint.options import DecodingOptions
 from counterpoint.planning.planner import needs_context, outline_branches
+from counterpoint.prompts.context import RequestContext
 from counterpoint.prompts.encoder import TextEncoder
 from counterpoint.request import Query, Request, TokenPrompt, TokenQuery
 
@@ -203,7 +204,8 @@ class CounterpointLM(TemplateLM):  # type: ignore[misc]
             prompt.tokens = tokens
             return prompt
 
-        contrast = ending(request.without_context().prompt) if request.has_context else None
+        context = RequestContext(request)
+        contrast = ending(context.without().prompt) if context.has_context else None
         return replace(request, prompt=ending(request.prompt), contrast_prompt=contrast, context_between=None)
 
     def _decoding(self, given: dict[str, Any]) -> dict[str, Any]:

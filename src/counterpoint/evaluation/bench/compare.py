@@ -19,6 +19,7 @@ from counterpoint.evaluation.bench.systems import (
     method_of_peer,
 )
 from counterpoint.methods import parse_method
+from counterpoint.prompts.context import RequestContext
 from counterpoint.request import Request
 
 WARM_UP_TOKENS = 8
@@ -146,7 +147,8 @@ def _peer_systems(peer: str, plan: BenchPlan) -> list[_TimedSystem]:
         return [_TimedSystem(peer, method, "stock", plan.peer_batch) for method in plan.methods]
     if peer in UNBATCHED_PEERS and plan.peer_batch > 1:
         raise InputError(f"The {peer} peer takes one request at a time. Add --peer-batch 1.")
-    if peer == "guidance" and not all(request.has_context for request in chain(*plan.rounds)):
+    contexts = map(RequestContext, chain(*plan.rounds))
+    if peer == "guidance" and not all(context.has_context for context in contexts):
         raise InputError("The guidance peer needs a context or a contrast_prompt in every row.")
     method = method_of_peer(peer, [parse_method(spec) for spec in plan.methods])
     return [_TimedSystem(peer, str(method), "transformers", plan.peer_batch)]

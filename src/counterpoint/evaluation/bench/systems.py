@@ -16,6 +16,7 @@ from counterpoint.methods import CAD, CD, Method, Plain, load_methods, parse_met
 from counterpoint.models.hub import locate
 from counterpoint.models.loading import LoadSettings, load_model, load_tokenizer
 from counterpoint.prompts.builder import PromptBuilder
+from counterpoint.prompts.context import RequestContext
 from counterpoint.request import Request
 from counterpoint.runners.transformers.stock import CACHE_ARGUMENTS
 
@@ -191,8 +192,9 @@ class TransformersRuntime(Runtime):
         if request.prompt is not None:
             text = request.prompt if with_context else request.contrast_prompt or ""
         else:
-            context = request.context_text if with_context else ""
-            text = self._builder.text(request, context, request.chat_template_kwargs or {})
+            source = RequestContext(request)
+            context = source.text() if with_context else ""
+            text = self._builder.write(source, context, request.chat_template_kwargs or {})
         return self._builder.tokens(request, text)
 
 

@@ -11,6 +11,7 @@ from counterpoint.datasets.rows import Row
 from counterpoint.datasets.source import Source
 from counterpoint.errors import InputError
 from counterpoint.planning.planner import choose_method
+from counterpoint.prompts.context import RequestContext
 from counterpoint.request import Request
 
 BARE_PROMPT_TOKENS = 20
@@ -46,7 +47,7 @@ def _request(row: Row, selection: RowSelection) -> Request:
         raise InputError(row.error)
     try:
         request = row.worded_request(template=selection.template)
-        request = request if selection.use_context else request.without_context()
+        request = request if selection.use_context else RequestContext(request).without()
         choose_method(request)
     except InputError as error:
         raise InputError(f"{row.place}: {error}") from None
@@ -54,7 +55,7 @@ def _request(row: Row, selection: RowSelection) -> Request:
 
 
 def _fits(request: Request, selection: RowSelection) -> bool:
-    size = len(request.context_text or request.prompt or request.question or "")
+    size = RequestContext(request).length or len(request.prompt or request.question or "")
     return selection.min_chars <= size <= (selection.max_chars or size)
 
 
@@ -62,7 +63,8 @@ def share_one_document(
     requests: list[Request], tokenizer: PreTrainedTokenizerBase, size: int
 ) -> list[Request]:
     """Return the requests with one shared context of `size` tokens, made of their contexts in turn."""
-    text = "\n\n".join(request.context_text for request in requests if request.context_text)
+    contexts = [RequestContext(request).text() for request in requests]
+    text = "\n\n".join(filter(None, contexts))
     tokens = tokenizer.encode(f"{text}\n\n", add_special_tokens=False, verbose=False)
     if not text:
         raise InputError("--shared-context makes its document from the rows' contexts, and they have none.")

@@ -14,6 +14,7 @@ from counterpoint.datasets.output import Journal
 from counterpoint.datasets.rows import Row
 from counterpoint.evaluation.config import Scorers
 from counterpoint.evaluation.runs import SystemRun
+from counterpoint.prompts.context import RequestContext
 
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _CHARACTER_OR_WORD = regex.compile(rf"[{UNSPACED}\p{{Hangul}}]|[^\s{UNSPACED}\p{{Hangul}}]+")
@@ -67,14 +68,14 @@ def all_inputs(inputs: Mapping[SystemRun, Mapping[int, Sequence[Inputs]]]) -> li
 
 def asked(row: Row) -> str:
     """Return the row's question, prompt or last user message, without any context that stands in it."""
-    request = row.request().without_context()
+    request = RequestContext(row.request()).without()
     turns = [str(turn["content"]) for turn in request.messages or [] if turn["role"] == "user"]
     return request.question or request.prompt or "".join(turns[-1:])
 
 
 def conversation(row: Row) -> list[dict[str, Any]]:
     """Return all of the row's messages, without their context. It is empty for a single question."""
-    messages = row.request().without_context().messages or []
+    messages = RequestContext(row.request()).without().messages or []
     return [dict(message) for message in messages] if len(messages) > 1 else []
 
 
@@ -91,7 +92,7 @@ def conversation_text(row: Row) -> str:
 def source(row: Row) -> str:
     """Return the text that an answer to the row should be faithful to."""
     whole_prompt = row.prompt if row.contrast_prompt is not None else None
-    return row.request().context_text or whole_prompt or row.text or ""
+    return RequestContext(row.request()).text() or whole_prompt or row.text or ""
 
 
 def reference(row: Row) -> str:
