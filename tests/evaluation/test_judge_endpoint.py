@@ -63,6 +63,8 @@ def judge(respond=lambda call: said()):
 @pytest.fixture
 def evaluate(cli, chat_folder, tmp_path, out, monkeypatch):
     script_answers(monkeypatch, ANSWERS)
+    # Plots take most of an evaluation's time here.
+    monkeypatch.setattr("counterpoint.evaluation.report.draw_all", lambda *_: [])
 
     def run(url, row=None, measure="judge"):
         data = write_lines(tmp_path / "a.jsonl", [(row or {"question": "Count."}) | {"context": "1, 2"}] * 3)

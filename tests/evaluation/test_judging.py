@@ -28,6 +28,8 @@ def out(tmp_path):
 @pytest.fixture
 def evaluate(cli, kit, tmp_path, out, monkeypatch):
     script_answers(monkeypatch, ANSWERS)
+    # Plots take most of an evaluation's time here.
+    monkeypatch.setattr("counterpoint.evaluation.report.draw_all", lambda *_: [])
     data = write_lines(tmp_path / "long.jsonl", [{"question": QUESTION, "context": "Rome is north."}] * 5)
     flags = "--model", kit.folder, "--method", "plain", "--method", "cad", "--output", out
     return lambda measure, *more: cli("eval", data, *flags, "--measure", measure, *more)
@@ -198,3 +200,14 @@ def test_a_schema_makes_even_a_random_judge_readable(evaluate, out, server):
     assert by_system(out)["cad"]["unparsed"] == {"judge": 2}
     assert evaluate("judge", *flags, "--judge-schema").status == 0
     assert by_system(out)["cad"]["unparsed"] == {"judge": 0}
+
+
+@pytest.mark.parametrize("mark", [1, 0, "=A1"])
+def test_a_mark_that_is_not_text_is_not_taken_for_no_rating(cli, evaluate, out, tmp_path, mark):
+    evaluate("language")
+    cli("sheet", out, "--output", tmp_path / "a.xlsx")
+    book = load_workbook(tmp_path / "a.xlsx")
+    book.active["F2"], book.active["F3"] = "A", mark
+    book.save(tmp_path / "a.xlsx")
+    result = cli("ratings", out, tmp_path / "a.xlsx")
+    assert (result.status, "row 3: better" in result.err) == (2, True)

@@ -20,7 +20,7 @@ def sheet(
 ) -> None:
     """Export a blinded, shuffled sheet of answers for your own raters."""
     with needing_extra("eval", "sheet"):
-        from counterpoint.evaluation.raters import export_sheet
+        from counterpoint.evaluation.rater_sheet import export_sheet
 
     count = export_sheet(folder, output, items, seed)
     print(

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from transformers import AutoConfig, AutoTokenizer
 
-from counterpoint.datasets.output import replacing
+from counterpoint.atomic_files import replacing
 from counterpoint.errors import CounterpointError, InputError, needing_extra
 from counterpoint.evaluation.config import Merge
 from counterpoint.extraction.checkpoint import Checkpoint

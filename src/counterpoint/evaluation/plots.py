@@ -28,11 +28,14 @@ MAX_LABEL = 60
 
 @dataclass(frozen=True)
 class Plot:
+    """One plot. `source` is a data URL, for an `<img>`."""
+
     title: str
     source: str
 
 
 def draw_all(runs: Sequence[SystemRun], results: Results) -> list[Plot]:
+    """Draw the differences from the baseline, the contrast's weight by step, and how often gates open."""
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         # The browser draws the text, with its own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -49,15 +52,15 @@ def _differences(results: Results) -> Iterator[Plot]:
         figure, axes = _figure(0.9 + 0.3 * len(entries))
         scale = 100 if measure["fraction"] else 1
         for place, entry in enumerate(entries):
-            own = entry["differences"][name]
-            colour = COLOURS.get(own["verdict"], "#666666")
-            axes.plot(own["value"] * scale, place, "o", color=colour)
-            if own["low"] is not None:
-                axes.hlines(place, own["low"] * scale, own["high"] * scale, color=colour, linewidth=2)
+            difference = entry["differences"][name]
+            colour = COLOURS.get(difference["verdict"], "#666666")
+            axes.plot(difference["value"] * scale, place, "o", color=colour)
+            if difference["low"] is not None:
+                low, high = difference["low"] * scale, difference["high"] * scale
+                axes.hlines(place, low, high, color=colour, linewidth=2)
         axes.axvline(0, color="black", linewidth=0.8)
-        axes.set_yticks(
-            range(len(entries)), [_name(own.get("dataset", AVERAGE), own["system"]) for own in entries]
-        )
+        names = [_name(entry.get("dataset", AVERAGE), entry["system"]) for entry in entries]
+        axes.set_yticks(range(len(entries)), names)
         axes.set_ylim(len(entries) - 0.4, -0.6)
         yield _plot(f"Difference from {results['baseline']} in {label(measure)}, with 95% intervals", figure)
 
@@ -65,14 +68,12 @@ def _differences(results: Results) -> Iterator[Plot]:
 def _weights(runs: Sequence[SystemRun]) -> Iterator[Plot]:
     for dataset in dict.fromkeys(run.dataset for run in runs):
         figure, axes = _figure(3)
-        for run in (run for run in runs if run.dataset is dataset):
-            if means := by_step(run, "weight"):
-                axes.plot(
-                    list(means), [own.value for own in means.values()], ".-", label=_name(run.system.name)
-                )
-                lows, highs = (
-                    np.array([vars(own)[key] for own in means.values()], float) for key in ("low", "high")
-                )
+        for run in runs:
+            means = by_step(run, "weight") if run.dataset is dataset else {}
+            if means:
+                bands = [(mean.value, mean.low, mean.high) for mean in means.values()]
+                values, lows, highs = np.array(bands, float).T
+                axes.plot(list(means), values, ".-", label=_name(run.system.name))
                 axes.fill_between(list(means), lows, highs, alpha=0.15)
         if axes.lines:
             axes.set(xlabel="step", ylabel="mean weight")
@@ -84,7 +85,8 @@ def _weights(runs: Sequence[SystemRun]) -> Iterator[Plot]:
 def _gates(runs: Sequence[SystemRun]) -> Iterator[Plot]:
     figure, axes = _figure(3)
     for run in runs:
-        gated = [own["confidences"] for _, _, own in run.answers() if own.get("gate_rate") is not None]
+        predictions = [prediction for _, _, prediction in run.answers()]
+        gated = [entry["confidences"] for entry in predictions if entry.get("gate_rate") is not None]
         if gated:
             counts = np.sum(gated, axis=0)
             shares = np.append(0, counts.cumsum() / counts.sum()) * 100
