@@ -10,7 +10,7 @@ MODEL_TESTS := tests/models tests/runners tests/extraction tests/prompts tests/t
 # Compiling a module at its first import is minutes quicker than compiling all at install, if the result is kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo experiments lint test test-slow test-full test-oldest test-scale test-gpu
+.PHONY: install demo experiments reference lint test test-slow test-full test-oldest test-scale test-gpu
 
 install: .venv/installed
 
@@ -30,10 +30,14 @@ experiments: install
 	ln -sfn "$$(cd "$(DATA)" && pwd)" "$(WORK)/data"
 	$(MAKE) --keep-going -C "$(WORK)" -f $(CURDIR)/experiments/Makefile BIN=$(CURDIR)/$(BIN)
 
+reference: install
+	$(BIN)/python docs/write_reference.py
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(QUICK_TESTS)

@@ -11,7 +11,10 @@ import torch
 import typer
 
 from counterpoint import LLM
+from counterpoint.backends.builtin import BuiltinBackend
+from counterpoint.config import read_engine_config
 from counterpoint.evaluation.bench.workload import random_requests
+from counterpoint.runners.transformers.model import TransformersModel
 from counterpoint.runners.transformers.packed import FusedRunner
 
 
@@ -26,10 +29,13 @@ def best_time(work: Callable[[], object], repeats: int) -> float:
 
 
 def main(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct", prompt_tokens: int = 600) -> None:
-    llm = LLM(model, dtype="float32", device="cpu", speculation=False, prefix_memory=0)
-    loaded = llm._library.main
+    settings = read_engine_config(
+        {"dtype": "float32", "device": "cpu", "speculation": False, "prefix_memory": 0}
+    )
+    loaded = TransformersModel.load(model, None, settings)
+    llm = LLM.from_backend(BuiltinBackend(loaded, settings))
     assert isinstance(loaded.runner, FusedRunner)
-    decoder, config = loaded.runner.decoder, loaded.config
+    decoder, config = loaded.runner.decoder, loaded.module.config
     head = loaded.module.get_output_embeddings()
 
     @torch.inference_mode()

@@ -13,7 +13,8 @@ from itertools import islice
 import typer
 
 from counterpoint import LLM, Request
-from counterpoint.backends.vllm.engine import VllmEngine
+from counterpoint.backends.vllm.backend import VllmBackend
+from counterpoint.config import EngineConfig
 from counterpoint.evaluation.bench.workload import random_requests
 
 PEER = "vLLM's own plain"
@@ -28,11 +29,13 @@ def main(
     engine_args: str = "{}",
 ) -> None:
     window = 2 * (prompt_tokens + max_tokens)
-    llm = LLM(model, backend="vllm", max_model_len=window, engine_args=json.loads(engine_args))
+    backend = VllmBackend.start(
+        model, None, EngineConfig(max_model_len=window, engine_args=json.loads(engine_args))
+    )
+    llm = LLM.from_backend(backend)
     from vllm import SamplingParams
 
-    assert isinstance(llm._engine, VllmEngine)
-    stock, prompts = llm._engine.link.engine, random_requests(llm.tokenizer, prompt_tokens)
+    stock, prompts = backend.engine.link.engine, random_requests(llm.tokenizer, prompt_tokens)
 
     def theirs(batch: Sequence[Request]) -> None:
         params = SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True, detokenize=False)

@@ -8,6 +8,7 @@ import torch
 
 from counterpoint import LLM, InputError, Query, Request, TokenQuery
 from counterpoint.output.stops import StopFinder
+from counterpoint.prompts.context import RequestContext
 from counterpoint.prompts.inline import STOCK_DELIMITERS
 
 TAGS = [("<context>", "</context>")]
@@ -108,7 +109,10 @@ def user(text):
 )
 def test_context_is_found_between_delimiters(text, context, bare):
     request = Request(messages=[user(text)], context_between=list(STOCK_DELIMITERS))
-    assert (request.context_text, request.without_context().messages) == (context, [user(bare)])
+    assert (RequestContext(request).text(), RequestContext(request).without().messages) == (
+        context,
+        [user(bare)],
+    )
 
 
 def test_the_main_branch_reads_the_messages_as_they_are(chat_llm):

@@ -10,16 +10,20 @@ FinishReason = Literal["stop", "length", "error"]
 
 @dataclass(frozen=True)
 class Usage:
+    """A request's token counts."""
+
     prompt_tokens: int = 0
     """The main branch's prompt."""
     completion_tokens: int = 0
     total_tokens: int = 0
     truncated_tokens: int = 0
-    """What `truncate` cut from the context."""
+    """What `truncate` cut from the context. For a very long cut it is an estimate."""
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A token that could have come next, and its probability."""
+
     token_id: int
     text: str
     probability: float
@@ -72,6 +76,8 @@ class Logprob:
 
 @dataclass(frozen=True)
 class TokenLogprobs(Logprob):
+    """The log-probabilities of a written token, and of its best rivals."""
+
     top: tuple[Logprob, ...] = ()
     """The method's best tokens at this position, best first."""
 
@@ -106,7 +112,10 @@ class Citation:
 
 @dataclass(frozen=True)
 class Completion:
+    """One answer, and how it came about."""
+
     text: str
+    """The answer, without special tokens or reasoning."""
     token_ids: list[int]
     """Generated tokens only, a final EOS included."""
     finish_reason: FinishReason
@@ -114,6 +123,7 @@ class Completion:
     """The spec that ran."""
     usage: Usage
     reasoning: str | None = None
+    """A thinking model's `<think>` block."""
     trace: list[TraceStep] | None = None
     logprobs: list[TokenLogprobs] | None = None
     gate_rate: float | None = None
@@ -125,6 +135,7 @@ class Completion:
     """What the reader should know of this answer, such as the documents that `truncate` left unread."""
 
     def to_dict(self) -> dict[str, Any]:
+        """The same as plain values, ready for JSON."""
         return asdict(self)
 
 
@@ -154,4 +165,5 @@ class Piece(str):
 
     @property
     def text(self) -> str:
+        """The piece as a plain string."""
         return str(self)

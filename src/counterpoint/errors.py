@@ -28,6 +28,7 @@ class CounterpointWarning(UserWarning):
 
 
 def invalid_value(name: str, value: object, error: ValidationError) -> InputError:
+    """Words pydantic's objection to one value as a message for the user."""
     reasons = dict.fromkeys(item["msg"].removeprefix("Input should be ") for item in error.errors())
     return InputError(f"{name} cannot be {value!r:.80}. Expected: {', or '.join(reasons)}.")
 
@@ -38,20 +39,23 @@ def first_line(error: BaseException) -> str:
 
 
 def describe(error: BaseException) -> str:
+    """An error's message, with its type if it is not one of ours."""
     return str(error) if isinstance(error, CounterpointError) else f"{type(error).__name__}: {error}"
 
 
 def warn(message: str) -> None:
+    """Gives a `CounterpointWarning`."""
     warnings.warn(message, CounterpointWarning, stacklevel=3)
 
 
 def warn_of_idle_gate(method: str) -> None:
+    """Warns that a method with a gate, such as LGCD, never used its second branch."""
     warn(f"The gate of {method} never opened, so the base had no say. A higher threshold opens it.")
 
 
 @contextmanager
 def needing_extra(extra: str, purpose: str) -> Iterator[None]:
-    """Goes around the imports of an optional part."""
+    """Turns a missing import inside the block into an `InputError` that names the extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -63,6 +67,7 @@ def needing_extra(extra: str, purpose: str) -> Iterator[None]:
 
 @contextmanager
 def writing(path: object) -> Iterator[None]:
+    """Turns an `OSError` inside the block into an `InputError` that names the path."""
     try:
         yield
     except OSError as error:

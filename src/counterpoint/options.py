@@ -1,4 +1,8 @@
-"""Decoding options: their defaults, their limits and how callers pass them."""
+"""The decoding options.
+
+`DecodingOptions` declares each one. Flags, HTTP fields and the reference page derive from it.
+`Options` and `Request` repeat the names for type checkers, and a test keeps the three alike.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypedDict
@@ -19,10 +23,89 @@ CITE_THRESHOLD = 2.0
 
 TokenId = Annotated[int, Field(ge=0)]
 CitedUnit = Literal["document", "sentence"]
+_Stops = Annotated[
+    tuple[Annotated[str, Field(min_length=1)], ...],
+    BeforeValidator(lambda stop: (stop,) if isinstance(stop, str) else stop),
+]
+_Cite = Annotated[
+    CitedUnit | None,
+    BeforeValidator(lambda cite: "document" if cite is True else None if cite is False else cite),
+]
+
+
+class DecodingOptions(BaseModel):
+    """How one text is decoded, with every default filled in."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    max_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        description="The most tokens to write. By default a chat answer runs to its end, and other text "
+        f"to {DEFAULT_MAX_TOKENS} tokens or the task's own limit.",
+    )
+    min_tokens: int = Field(default=0, ge=0, description="Ban EOS, and ignore stops, for this many tokens.")
+    temperature: float = Field(default=0.0, ge=0, description="0 is greedy, and above 0 samples.")
+    top_k: int = Field(default=0, ge=0, description="Sample among this many best tokens.")
+    top_p: float = Field(default=1.0, gt=0, le=1, description="Sample within this much probability.")
+    min_p: float = Field(
+        default=0.0, ge=0, le=1, description="Sample above this share of the best probability."
+    )
+    repetition_penalty: float = Field(
+        default=1.0, gt=0, description="Above 1 discourages tokens already seen, as in transformers."
+    )
+    presence_penalty: float = Field(
+        default=0.0, ge=-2, le=2, description="Taken from the score of each token already written."
+    )
+    frequency_penalty: float = Field(
+        default=0.0, ge=-2, le=2, description="Taken from a token's score for each time it was written."
+    )
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=BAN, le=-BAN)]] = Field(
+        default_factory=dict, description="Token ids, and what to add to their scores. -100 bans a token."
+    )
+    response_format: dict[str, Any] = Field(
+        default_factory=lambda: {"type": "text"},
+        description="OpenAI's json_object or json_schema. It needs the server extra.",
+    )
+    seed: int | None = Field(default=None, description="Makes sampling repeatable, alone and in any batch.")
+    stop: _Stops = Field(default=(), description="End the answer before this text or special token.")
+    stop_token_ids: tuple[TokenId, ...] = Field(default=(), description="End the answer at this token id.")
+    beams: int = Field(default=1, ge=1, le=MAX_BEAMS, description="Search with this many beams.")
+    length_penalty: float = Field(
+        default=1.0, ge=-20, le=20, description="Rank beams by score / length ** length_penalty."
+    )
+    first_line: bool = Field(default=False, description="End the answer after its first line that has text.")
+    ignore_eos: bool = Field(default=False, description="Treat EOS as an ordinary token.")
+    truncate: bool = Field(default=False, description="Cut the end of a context that does not fit.")
+    chat_template_kwargs: dict[str, Any] = Field(
+        default_factory=dict, description="Variables for the chat template."
+    )
+    trace: bool = Field(default=False, description="Record how the method acted at each token.")
+    trace_top: int = Field(
+        default=0,
+        ge=0,
+        le=MAX_TOP_LOGPROBS,
+        description="Add this many of each branch's best tokens to the trace.",
+    )
+    logprobs: int | None = Field(
+        default=None,
+        ge=0,
+        le=MAX_TOP_LOGPROBS,
+        description="Record log-probabilities, with this many best tokens.",
+    )
+    cite: _Cite = Field(default=None, description="Find the sources that each sentence depends on.")
+    cite_threshold: float = Field(
+        default=CITE_THRESHOLD, description="The least dependence that is cited, in nats."
+    )
+
+    @property
+    def has_grammar(self) -> bool:
+        """Whether `response_format` constrains the text."""
+        return self.response_format.get("type") != "text"
 
 
 class Options(TypedDict, total=False):
-    """The keyword form of `DecodingOptions`. `None` leaves an option at its default."""
+    """`DecodingOptions` as keywords, for type checkers. `None` leaves an option at its default."""
 
     max_tokens: int | None
     min_tokens: int | None
@@ -51,49 +134,10 @@ class Options(TypedDict, total=False):
     cite_threshold: float | None
 
 
-class DecodingOptions(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-    max_tokens: int | None = Field(default=None, ge=1)
-    min_tokens: int = Field(default=0, ge=0)
-    temperature: float = Field(default=0.0, ge=0)
-    top_k: int = Field(default=0, ge=0)
-    top_p: float = Field(default=1.0, gt=0, le=1)
-    min_p: float = Field(default=0.0, ge=0, le=1)
-    repetition_penalty: float = Field(default=1.0, gt=0)
-    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
-    logit_bias: dict[TokenId, Annotated[float, Field(ge=BAN, le=-BAN)]] = Field(default_factory=dict)
-    response_format: dict[str, Any] = Field(default_factory=lambda: {"type": "text"})
-    seed: int | None = None
-    stop: Annotated[
-        tuple[Annotated[str, Field(min_length=1)], ...],
-        BeforeValidator(lambda stop: (stop,) if isinstance(stop, str) else stop),
-    ] = ()
-    stop_token_ids: tuple[TokenId, ...] = ()
-    beams: int = Field(default=1, ge=1, le=MAX_BEAMS)
-    length_penalty: float = Field(default=1.0, ge=-20, le=20)
-    first_line: bool = False
-    ignore_eos: bool = False
-    truncate: bool = False
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    trace: bool = False
-    trace_top: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
-    logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
-    cite: Annotated[
-        CitedUnit | None,
-        BeforeValidator(lambda cite: "document" if cite is True else None if cite is False else cite),
-    ] = None
-    cite_threshold: float = CITE_THRESHOLD
-
-    @property
-    def has_grammar(self) -> bool:
-        return self.response_format.get("type") != "text"
-
-
 def read_options(given: Mapping[str, Any]) -> DecodingOptions:
-    """Checks each option by itself."""
-    if unknown := sorted(given.keys() - DecodingOptions.model_fields.keys()):
+    """Checks each option by itself, and fills in the defaults. Raises `InputError` for a bad one."""
+    unknown = sorted(given.keys() - DecodingOptions.model_fields.keys())
+    if unknown:
         raise InputError(
             f"Unknown option {unknown[0]!r}. The options are: {', '.join(DecodingOptions.model_fields)}."
         )
@@ -105,6 +149,7 @@ def read_options(given: Mapping[str, Any]) -> DecodingOptions:
 
 
 def check_combination(options: DecodingOptions) -> None:
+    """Raises `InputError` for options that contradict each other, or that would have no effect."""
     if options.max_tokens is not None and options.min_tokens > options.max_tokens:
         raise InputError(
             f"min_tokens ({options.min_tokens}) is above max_tokens ({options.max_tokens}). Raise max_tokens."

@@ -1,22 +1,22 @@
-"""What a user asks for."""
+"""What a user asks for: a `Request` to write text, or a `Query` to score it."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from counterpoint.errors import InputError
-from counterpoint.options import CitedUnit, DecodingOptions
-from counterpoint.prompts.inline import Passage, check_delimiters, find_passages, in_place, with_passages
-from counterpoint.prompts.messages import Message, text_messages
+from counterpoint.options import CitedUnit, DecodingOptions, Options
 
 if TYPE_CHECKING:
     from counterpoint.methods import Method
-    from counterpoint.prompts.templates import Template
 
-__all__ = ["Message", "Query", "Request", "TokenPrompt", "TokenQuery", "is_list_of"]
+Message = Mapping[str, Any]
+"""One turn of a conversation, as OpenAI's API and chat templates have it."""
+
+PLACEHOLDER = re.compile(r"\{(context|question|topic)\}")
 
 PRIVATE = ""
 """The `cache_salt` of a request that shares nothing with any other, and leaves nothing in the cache."""
@@ -24,6 +24,34 @@ PRIVATE = ""
 
 class PrivateSalt(str):
     """The random salt that one private request's branches and samples have in common."""
+
+
+@dataclass(frozen=True)
+class Template:
+    """A prompt with `{context}` and the same without it. `{question}` and `{topic}` may stand in both."""
+
+    with_context: str
+    without_context: str
+    summary: bool = False
+    """Whether it asks for a summary, which sets AdaCAD's default floor."""
+    for_chat: Template | None = None
+    """The wording of the user's turn under a chat template, if that differs."""
+
+    def __post_init__(self) -> None:
+        if "{context}" not in self.with_context or "{context}" in self.without_context:
+            raise InputError("A template needs {context} in its first prompt, and not in its second.")
+
+    def uses(self, field: str) -> bool:
+        """Whether either prompt has the placeholder of this field."""
+        return f"{{{field}}}" in self.with_context + self.without_context
+
+    def fill(self, values: Mapping[str, str]) -> str:
+        """Return the prompt for these `values`, which is the second one if their context is empty.
+
+        Braces inside the values stay text.
+        """
+        wording = self.with_context if values["context"] else self.without_context
+        return PLACEHOLDER.sub(lambda match: values[match[1]], wording)
 
 
 @dataclass(frozen=True)
@@ -37,11 +65,14 @@ class Request:
     question: str | None = None
     _: KW_ONLY
     context: str | Sequence[str] | None = None
+    """The documents to answer from."""
     template: str | Template | None = None
+    """The wording around the question: a built-in template's name, or your own."""
     topic: str | None = None
     messages: Sequence[Message] | None = None
     prompt: str | None = None
     contrast_prompt: str | None = None
+    """The verbatim prompt of the branch that has no context."""
     context_between: Sequence[tuple[str, str]] | None = None
     """Pairs of delimiters around context that already stands in the messages or the prompt."""
     context_in_tools: bool | None = None
@@ -52,6 +83,7 @@ class Request:
     cache_salt: str | None = None
     """Requests share cached prefixes only if their salts are equal. An empty salt shares with none."""
 
+    # The decoding options. `DecodingOptions` has their meanings and defaults.
     max_tokens: int | None = None
     min_tokens: int | None = None
     temperature: float | None = None
@@ -84,88 +116,52 @@ class Request:
         values = {name: getattr(self, name) for name in DecodingOptions.model_fields}
         return {name: value for name, value in values.items() if value is not None}
 
-    @property
-    def documents(self) -> list[str]:
-        given = [self.context] if isinstance(self.context, str) else self.context or []
-        return [passage.text for passage in self.passages] or list(given)
-
-    @property
-    def context_text(self) -> str:
-        """The documents that are not blank, as one text."""
-        return "\n\n".join(document for document in self.documents if document.strip())
-
-    @cached_property
-    def passages(self) -> list[Passage]:
-        """The context that stands in the messages or the prompt."""
-        if not (self.context_between or self.context_in_tools):
-            return []
-        turns = self.messages or [{"role": "user", "content": self.prompt or ""}]
-        return find_passages(text_messages(turns), self.context_between or (), bool(self.context_in_tools))
-
-    @property
-    def has_context(self) -> bool:
-        return bool(self.context_text) or self.contrast_prompt is not None
-
-    def without_context(self) -> Request:
-        """What the context-free branch is asked."""
-        bare = replace(self, context=None, contrast_prompt=None, context_between=None, context_in_tools=None)
-        if self.messages is not None:
-            return replace(bare, messages=with_passages(text_messages(self.messages), self.passages, ""))
-        if self.passages:
-            return replace(bare, prompt=self.prompt_with(""))
-        return bare if self.contrast_prompt is None else replace(bare, prompt=self.contrast_prompt)
-
-    def with_documents(self, documents: Sequence[str]) -> Request:
-        """The same request, with one of these texts in the place of each of its documents."""
-        if not self.passages:
-            return replace(self, context=documents)
-        bare = replace(self, context_between=None, context_in_tools=None)
-        if self.messages is not None:
-            return replace(bare, messages=in_place(text_messages(self.messages), self.passages, documents))
-        return replace(
-            bare, prompt=in_place([{"content": self.prompt}], self.passages, documents)[0]["content"]
-        )
-
-    def prompt_with(self, context: str) -> str:
-        """The verbatim prompt, with `context` between its delimiters."""
-        return str(with_passages([{"content": self.prompt}], self.passages, context)[0]["content"])
-
     def check(self) -> None:
-        """Refuses fields of the wrong type, and fields that do not belong together."""
-        for name in ("question", "topic", "prompt", "contrast_prompt", "cache_salt"):
-            if not isinstance(value := getattr(self, name), str | None):
-                raise InputError(f"{name} must be a string, not {type(value).__name__}.")
-        if not isinstance(self.context, str | None) and not is_list_of(self.context, str):
-            raise InputError("context must be a string or a list of strings.")
-        if self.messages is not None and not (self.messages and is_list_of(self.messages, Mapping)):
-            raise InputError('messages must be a list such as [{"role": "user", "content": "Hello"}].')
-
+        """Raises `InputError` for fields of the wrong type, and for fields that do not belong together."""
+        self._check_types()
         forms = [name for name in ("question", "messages", "prompt") if getattr(self, name) is not None]
         if len(forms) > 1:
             raise InputError(f"A request takes {forms[0]} or {forms[1]}, not both.")
         if self.prompt is None and self.contrast_prompt is not None:
             raise InputError("contrast_prompt needs a prompt, which is the branch with the context.")
-        if self.context_between or self.context_in_tools:
-            check_delimiters(self.context_between or ())
-            if self.context or self.contrast_prompt is not None or forms in ([], ["question"]):
-                raise InputError(
-                    "context_between and context_in_tools find the context inside messages or a prompt, so "
-                    "they take no question, context or contrast_prompt."
-                )
+        finds_context = self.context_between or self.context_in_tools
+        if finds_context and (
+            self.context or self.contrast_prompt is not None or forms in ([], ["question"])
+        ):
+            raise InputError(
+                "context_between and context_in_tools find the context inside messages or a prompt, so "
+                "they take no question, context or contrast_prompt."
+            )
         if self.prompt is not None:
-            unused = {
-                "context": self.context_text and not self.passages,
-                "template": self.template,
-                "topic": self.topic,
-            }
-            for name, value in {**unused, "chat": self.chat}.items():
-                if value:
-                    raise InputError(
-                        f"prompt is used verbatim, so it takes no {name}. Ask a question instead, or "
-                        "write out both prompt and contrast_prompt."
-                    )
+            self._check_verbatim()
         if self.messages is not None and (self.template or self.topic or self.chat is False):
             raise InputError("template, topic and chat=False apply to a question, not to messages.")
+
+    def _check_types(self) -> None:
+        for name in ("question", "topic", "prompt", "contrast_prompt", "cache_salt"):
+            value = getattr(self, name)
+            if not isinstance(value, str | None):
+                raise InputError(f"{name} must be a string, not {type(value).__name__}.")
+        if not isinstance(self.context, str | None) and not is_list_of(self.context, str):
+            raise InputError("context must be a string or a list of strings.")
+        if self.messages is not None and not (self.messages and is_list_of(self.messages, Mapping)):
+            raise InputError('messages must be a list such as [{"role": "user", "content": "Hello"}].')
+        pairs = self.context_between or ()
+        if not isinstance(pairs, list | tuple) or not all(map(_is_delimiter_pair, pairs)):
+            raise InputError(
+                'context_between must be a list of pairs, such as [("<context>", "</context>")].'
+            )
+
+    def _check_verbatim(self) -> None:
+        documents = [self.context] if isinstance(self.context, str) else self.context or []
+        has_document = any(document and not document.isspace() for document in documents)
+        unused = {"context": has_document, "template": self.template, "topic": self.topic, "chat": self.chat}
+        for name, value in unused.items():
+            if value:
+                raise InputError(
+                    f"prompt is used verbatim, so it takes no {name}. Ask a question instead, or "
+                    "write out both prompt and contrast_prompt."
+                )
 
 
 class TokenPrompt(str):
@@ -193,6 +189,32 @@ class TokenQuery:
     mask_floor: float | None = None
 
 
+class RequestFields(TypedDict, total=False):
+    """A `Request`'s fields, apart from its decoding options, as keywords for type checkers."""
+
+    question: str | None
+    context: str | Sequence[str] | None
+    template: str | Template | None
+    topic: str | None
+    messages: Sequence[Message] | None
+    prompt: str | None
+    contrast_prompt: str | None
+    context_between: Sequence[tuple[str, str]] | None
+    context_in_tools: bool | None
+    chat: bool | None
+    method: str | Method | None
+    cache_salt: str | None
+
+
+class RequestArguments(RequestFields, Options, total=False):
+    """The keywords that `LLM`'s calls take."""
+
+
 def is_list_of(value: object, kind: type) -> bool:
+    """Whether the value is a list or a tuple of that type's items. A string is not one."""
     is_list = isinstance(value, Sequence) and not isinstance(value, str)
     return is_list and all(isinstance(item, kind) for item in value)  # type: ignore[attr-defined]
+
+
+def _is_delimiter_pair(pair: object) -> bool:
+    return isinstance(pair, list | tuple) and list(map(type, pair)) == [str, str] and pair[0] != ""

@@ -70,7 +70,11 @@ def test_json_holds_the_librarys_result(ask, llm):
     expected = llm.generate(QUESTION, context=CONTEXT, max_tokens=8, trace=True, logprobs=2, **options)
     found = json.loads(result.out)
     assert found.keys() == {field.name for field in fields(expected)} | {"runner"}
-    assert (found["token_ids"], found["method"], found["runner"]) == (expected.token_ids, "adacad", "packed")
+    assert (found["token_ids"], found["method"], found["runner"]) == (
+        expected.token_ids,
+        "adacad:plausibility=0.1",
+        "packed",
+    )
     assert found["trace"][0]["weight"] == pytest.approx(expected.trace[0].weight, abs=1e-4)
     assert len(found["logprobs"][0]["top"]) == 2
 

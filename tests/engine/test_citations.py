@@ -7,6 +7,7 @@ import reference as ref
 import tiny
 from cases import CONTEXT, QUESTION, Recite, qa_prompt, recite
 from files import write_lines
+from internals import runner_of
 
 from counterpoint import LLM, InputError, Request
 from counterpoint.engine.jobs import cite as citing
@@ -126,7 +127,7 @@ def test_only_what_truncation_kept_is_cited(kit):
 
 def test_preempted_requests_cite_the_same(kit, llm):
     requests = [Request(QUESTION, context=[f"{index} {CONTEXT}", "It is cold."]) for index in range(4)]
-    tight = LLM(kit.folder, kv_memory=llm._main.runner.cache_bytes(520), max_step_tokens=40, device="cpu")
+    tight = LLM(kit.folder, kv_memory=runner_of(llm).cache_bytes(520), max_step_tokens=40, device="cpu")
     found, wanted = (own.generate(requests, max_tokens=60, ignore_eos=True, **EVERY) for own in (tight, llm))
     assert tight.stats.preemptions
     for first, second in zip(found, wanted, strict=True):
@@ -145,7 +146,7 @@ def test_citing_fits_wherever_the_answer_does(kit, llm):
     asked = {"context": [CONTEXT * 8, "It is cold."], "method": "plain", "max_tokens": 4, **EVERY}
     wanted = llm.generate(QUESTION, **asked)
     tight = LLM(
-        kit.folder, kv_memory=llm._main.runner.cache_bytes(wanted.usage.total_tokens + 64), device="cpu"
+        kit.folder, kv_memory=runner_of(llm).cache_bytes(wanted.usage.total_tokens + 64), device="cpu"
     )
     assert table(tight.generate(QUESTION, **asked).citations[0]) == pytest.approx(
         table(wanted.citations[0]), abs=5e-3

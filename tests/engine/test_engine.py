@@ -9,6 +9,7 @@ import tiny
 from cases import CONTEXT, QUESTION, SPECS
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from internals import engine_of, module_of
 
 from counterpoint import (
     LLM,
@@ -83,10 +84,10 @@ def test_each_kind_of_job_survives_losing_its_caches_at_any_step(kit, alone, ind
     stream = llm.stream(mixed_requests(kit)[index])
     steps = 0
     while stream.completion is None:
-        llm._engine.step()
+        engine_of(llm).step()
         steps += 1
         if steps % 11 == 0 or steps == 1:
-            for job in llm._engine.scheduler.running:
+            for job in engine_of(llm).scheduler.running:
                 job.release()
             assert llm.stats.kv_bytes == 0
     assert stream.completion.token_ids == alone[index]
@@ -111,7 +112,7 @@ def test_random_schedules_change_no_output_and_leak_no_cache(kit, alone, events,
         elif event == "cancel" and live:
             live.pop(number % len(live))[1].close()
         for _ in range(number if event != "cancel" else 0):
-            llm._engine.step()
+            engine_of(llm).step()
             assert llm.stats.kv_bytes <= llm.stats.kv_limit
     for number, stream in live:
         assert [token for piece in stream for token in piece.token_ids] == alone[number]
@@ -160,7 +161,7 @@ def test_candidates_and_beams_share_the_prompts_cache(kit, spec):
     def peak(width):
         llm = LLM(tiny.random_model(), kit.tokenizer)
         sizes = []
-        llm._library.main.module.register_forward_hook(lambda *_: sizes.append(llm.stats.kv_bytes))
+        module_of(llm).register_forward_hook(lambda *_: sizes.append(llm.stats.kv_bytes))
         beams = width if spec == "plain" else 1
         llm.generate(prompt="x" * 999, method=spec.format(width), beams=beams, max_tokens=8, ignore_eos=True)
         return max(sizes) / TOKEN_BYTES
@@ -188,7 +189,7 @@ def test_a_request_cancelled_behind_a_full_batch_leaves_the_queue_at_once(kit):
     first, second = (llm.stream(prompt=text, ignore_eos=True) for text in "ab")
     next(first)
     second.close()
-    assert (llm.stats.running, list(llm._engine.scheduler.waiting)) == (1, [])
+    assert (llm.stats.running, list(engine_of(llm).scheduler.waiting)) == (1, [])
 
 
 def test_dropping_a_stream_cancels_it(llm):

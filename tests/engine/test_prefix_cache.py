@@ -109,7 +109,9 @@ def test_overlapping_prompts_under_any_limits(kit, untuned, prompts, room, chunk
             untuned.score(request, ["a", " bc"]), abs=1e-3
         )
     for stream, request in zip(streams, requests, strict=True):
-        assert list(stream)[-1].completion == untuned.generate(request, beams=stream._job.brief.options.beams)
+        assert list(stream)[-1].completion == untuned.generate(
+            request, beams=stream._output.spec.options.beams
+        )
     llm.clear_prefixes()
     assert llm.stats.kv_bytes == 0
 

@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 import tiny
 from cases import CONTEXT, QUESTION, SCORING_SPECS, recite
+from internals import models_of
 
 from counterpoint import LLM, Request
 from counterpoint.engine import speculation as drafts
-from counterpoint.engine.jobs import generate as generation
+from counterpoint.engine.jobs.generate import GenerateJob
 
 LONG = {"max_tokens": 40, "ignore_eos": True}
 
@@ -34,9 +35,9 @@ class Oracle(drafts.Drafter):
 @pytest.mark.parametrize("spec", SCORING_SPECS)
 def test_right_and_wrong_drafts_change_nothing_under_any_method(kit, llm, monkeypatch, spec, options):
     request = Request(QUESTION, context=CONTEXT, method=kit.spec(spec), **LONG, **options)
-    monkeypatch.setattr(generation.Generation, "_drafter", lambda self: drafts.Drafter())
+    monkeypatch.setattr(GenerateJob, "_drafter", lambda self: drafts.Drafter())
     expected = llm.generate(request, trace=True)
-    monkeypatch.setattr(generation.Generation, "_drafter", lambda self: Oracle(expected.token_ids))
+    monkeypatch.setattr(GenerateJob, "_drafter", lambda self: Oracle(expected.token_ids))
     before = llm.stats
     bare, traced = llm.generate([request, replace(request, trace=True)])
     assert bare.token_ids == traced.token_ids == expected.token_ids
@@ -79,7 +80,7 @@ def test_drafting_stops_where_it_fails_and_where_the_batch_is_large(kit):
 
 
 def passes_by_model(llm):
-    return [model.runner.passes for model in llm._library.models]
+    return [model.runner.passes for model in models_of(llm)]
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -90,7 +91,7 @@ def test_an_amateur_like_the_expert_drafts_for_it(kit, tmp_path, count):
         tiny.save(tmp_path / "a", expert),
         tiny.save(tmp_path / "b", tiny.perturbed(expert, scale=0.01)),
     ]
-    method = f"cd:amateur={folders[1]},plausibility=0.5"
+    method = f"cd:amateur={folders[1]},plausibility=0.5,amateur_temperature=1,amateur_window=all"
     requests = [
         Request(prompt=f"{n} Hi", method=method, seed=n, temperature=n / 2, **LONG) for n in range(count)
     ]

@@ -101,8 +101,8 @@ def test_a_damaged_folder_is_named(kit, tmp_path, damage, message):
         ({"kv_memory": "plenty"}, "such as 512MB"),
         ({"kv_memory": 0}, "positive size"),
         ({"max_model_len": 5000}, "window of 2048"),
-        ({"max_batch": 0}, "positive whole number"),
-        ({"runner": "fast"}, "Unknown runner"),
+        ({"max_batch": 0}, "max_batch cannot be 0"),
+        ({"runner": "fast"}, "runner cannot be"),
     ],
 )
 def test_bad_settings_are_named(kit, settings, message):

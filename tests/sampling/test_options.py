@@ -8,8 +8,9 @@ import tiny
 from cases import CONTEXT, QUESTION, Recite, recite
 
 from counterpoint import LLM, InputError, Request, Usage
-from counterpoint.llm import Arguments
+from counterpoint.config import EngineArguments, EngineConfig
 from counterpoint.options import DecodingOptions, Options
+from counterpoint.request import RequestArguments
 
 X, Y, Z = 50, 51, 52
 TOKENIZER = tiny.byte_tokenizer()
@@ -21,7 +22,8 @@ def constant_llm(probabilities):
 
 def test_every_form_of_the_options_has_the_same_names():
     assert Options.__annotations__.keys() == DecodingOptions.model_fields.keys()
-    assert Arguments.__annotations__.keys() == {field.name for field in fields(Request)}
+    assert EngineArguments.__annotations__.keys() == EngineConfig.model_fields.keys()
+    assert RequestArguments.__annotations__.keys() == {field.name for field in fields(Request)}
 
 
 @pytest.mark.parametrize(

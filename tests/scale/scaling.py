@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import torch
+from internals import engine_of
 
 from counterpoint import LLM, Request
 
@@ -53,7 +54,7 @@ def start(folder, dtype="float32", /, **arguments):
 
 
 def scheduler(llm):
-    return llm._engine.link.engine.engine_core.engine_core.scheduler
+    return engine_of(llm).link.engine.engine_core.engine_core.scheduler
 
 
 def vllm_flags(**arguments):

@@ -15,7 +15,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from counterpoint.options import DecodingOptions
-from counterpoint.scale.vllm.messages import KEY, TWIN, Lora, Note, Order
+from counterpoint.scale.vllm.messages import KEY, TWIN, Lora, PairSpec, TokenReport
 from counterpoint.scale.vllm.scheduler import Scheduler
 
 STEPS = 5000
@@ -38,7 +38,7 @@ def crowd(chance, block_size, adapters):
 
     for index in range(10):
         number, paired = chance.choice([None, *adapters]), chance.random() < 0.8
-        order = Order(
+        pair = PairSpec(
             method="cad",
             options=DecodingOptions(),
             phase="answering",
@@ -50,7 +50,7 @@ def crowd(chance, block_size, adapters):
             str(index),
             prompt(),
             SamplingParams(
-                max_tokens=chance.choice([1, 5, 36]), extra_args=order.as_extra_args() if paired else None
+                max_tokens=chance.choice([1, 5, 36]), extra_args=pair.as_extra_args() if paired else None
             ),
             None,
             lora_request=LoRARequest(str(number), number, "folder") if number and not paired else None,
@@ -63,7 +63,7 @@ def run_model(own, plan, step):
     # A half that was scheduled alone has been preempted by now. It samples all the same.
     sampled = [[] if own.requests[name].is_prefill_chunk else [step % 200] for name in names]
     output = ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled)
-    output.ec_connector_output = {name: Note().model_dump_json() for name in names}
+    output.ec_connector_output = {name: TokenReport().model_dump_json() for name in names}
     return output
 
 
@@ -86,7 +86,9 @@ def test_every_crowd_finishes_with_its_halves_in_step(roomy, overlapping):
                 for result in own.update_from_output(*in_flight.popleft()).values():
                     for output in result.outputs:
                         assert not output.request_id.endswith(TWIN)
-                        assert Note.model_validate_json(output.kv_transfer_params[KEY][0]).error is None, seed
+                        assert (
+                            TokenReport.model_validate_json(output.kv_transfer_params[KEY][0]).error is None
+                        ), seed
             if not arrivals and not own.requests:
                 break
         assert (own.requests, own._mates, own.get_kv_cache_usage()) == ({}, {}, 0), seed

@@ -4,9 +4,8 @@ from counterpoint import Request
 
 
 def branch_tokens(llm, *question, **arguments):
-    return [
-        lane.tokens for lane in llm._planner.decoding(Request(*question, **arguments), streamed=False).lanes
-    ]
+    (planned,) = llm._dispatcher.planner.plan_generation(Request(*question, **arguments))
+    return [list(branch.prompt) for branch in planned.plan.branches]
 
 
 def branch_texts(llm, *question, **arguments):

@@ -2,12 +2,12 @@
 
 
 def engine_of(llm):
-    return llm._engine
+    return llm._dispatcher.engine
 
 
 def models_of(llm):
     """The main model, and then the others that methods have loaded."""
-    return llm._library.models
+    return list(llm._dispatcher.backend.models.values())
 
 
 def runner_of(llm):

@@ -1,16 +1,25 @@
-"""What stands behind an `LLM`: weights, a planner that makes jobs, and the engine that runs them."""
+"""The interface of a backend: it holds the models and the engine, and makes jobs from plans."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Self
 
-from counterpoint.engine.base import Loop
-from counterpoint.planning.planner import Planner
-from counterpoint.planning.store import Library
+from transformers import PreTrainedTokenizerBase
+
+from counterpoint.completion import Score
+from counterpoint.config import EngineConfig
+from counterpoint.engine.base import BaseJob, Engine
+from counterpoint.methods import Method
+from counterpoint.output.handle import OutputHandle, TextHandle
+from counterpoint.planning.plan import GenerationPlan, ScoringPlan
+from counterpoint.planning.planner import Runtime
 
 
 @dataclass(frozen=True)
 class RunnerChoice:
+    """Which runner a model is on, and why."""
+
     name: str
     reason: str
 
@@ -37,13 +46,37 @@ class Stats:
     drafts_accepted: int
 
 
-class Backend(ABC):
-    library: Library[Any, Any]
-    planner: Planner[Any, Any]
-    engine: Loop
+class Backend(Runtime):
+    """What stands behind an `LLM`. `Runtime` has the part that the planner uses."""
+
+    can_score: ClassVar[bool]
+    """Whether it can score given text."""
+    has_logits_cache: ClassVar[bool]
+    """Whether it takes `output_memory`."""
+    engine: Engine
+
+    @classmethod
+    @abstractmethod
+    def start(cls, model: object, tokenizer: PreTrainedTokenizerBase | None, config: EngineConfig) -> Self:
+        """Loads a model. The arguments are those of `LLM`."""
+
+    @classmethod
+    def arguments_for(cls, methods: Sequence[Method], arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """`LLM`'s keywords, with whatever this backend must know of the methods before it starts."""
+        return dict(arguments)
 
     @abstractmethod
-    def runners(self) -> dict[str, RunnerChoice]: ...
+    def generation_job(self, planned: GenerationPlan, streamed: bool) -> BaseJob[TextHandle]:
+        """A job for `engine` that writes one text."""
 
     @abstractmethod
-    def stats(self) -> Stats: ...
+    def scoring_job(self, planned: ScoringPlan) -> BaseJob[OutputHandle[list[Score]]]:
+        """A job for `engine` that scores continuations."""
+
+    @abstractmethod
+    def runners(self) -> dict[str, RunnerChoice]:
+        """The runner of each model that is loaded, by the model's name."""
+
+    @abstractmethod
+    def stats(self) -> Stats:
+        """The engine's figures at this moment."""

@@ -1,44 +1,128 @@
-"""Puts the default backend together."""
+"""The default backend: our own engine, over models that are loaded in this process."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from transformers import PreTrainedTokenizerBase
 
 from counterpoint.backends.base import Backend, RunnerChoice, Stats
-from counterpoint.backends.builtin_planner import OwnPlanner
-from counterpoint.backends.builtin_store import OwnLibrary
-from counterpoint.engine.engine import Engine
+from counterpoint.config import EngineConfig
+from counterpoint.engine.engine import BuiltinEngine
+from counterpoint.engine.jobs.beams import BeamSearchJob
+from counterpoint.engine.jobs.generate import GenerateJob
+from counterpoint.engine.jobs.score import ScoreJob
+from counterpoint.engine.jobs.search import SearchJob
+from counterpoint.engine.jobs.text import TextJob
+from counterpoint.engine.lane import Lane
+from counterpoint.engine.scheduler import Scheduler
+from counterpoint.errors import InputError
+from counterpoint.methods import Branch, Method
+from counterpoint.methods.base import Lookahead, needs_hidden_states
+from counterpoint.models.hub import locate
+from counterpoint.models.info import Origin
+from counterpoint.options import DecodingOptions
+from counterpoint.output.handle import TextHandle
+from counterpoint.planning.plan import BranchPlan, GenerationPlan, Plan, ScoringPlan
+from counterpoint.runners.base import Runner
+from counterpoint.runners.budget import KVBudget, spare_memory
+from counterpoint.runners.model import RunnerModel
+from counterpoint.runners.transformers.model import TransformersModel
+
+LEAST_PREFIX_MEMORY = 64 * 2**20
 
 
-class OwnBackend(Backend):
-    library: OwnLibrary
-    engine: Engine
+class BuiltinBackend(Backend):
+    """Runs every method. All its models share one KV budget."""
 
-    def __init__(
-        self,
-        library: OwnLibrary,
-        *,
-        max_batch: int,
-        max_step_tokens: int,
-        speculation: bool,
-        prefix_memory: int | None,
-        output_memory: int,
+    can_score = True
+    has_logits_cache = True
+    engine: BuiltinEngine
+    main: RunnerModel
+
+    def __init__(self, main: RunnerModel, config: EngineConfig) -> None:
+        self.main = main
+        self.models: dict[Origin | None, RunnerModel] = {}
+        """The main model, and then those that methods have named."""
+        self._config = config
+        self._budget = KVBudget()
+        self._add_model(main)
+        prefix_memory = (
+            self._default_prefix_memory() if config.prefix_memory is None else config.prefix_memory
+        )
+        scheduler = Scheduler(config.max_batch, config.max_step_tokens, prefix_memory, config.output_memory)
+        self.engine = BuiltinEngine(scheduler)
+
+    @classmethod
+    def start(cls, model: object, tokenizer: PreTrainedTokenizerBase | None, config: EngineConfig) -> Self:
+        if config.engine_args:
+            raise InputError("engine_args are for vLLM. Set the backend to vllm, or leave them out.")
+        return cls(TransformersModel.load(model, tokenizer, config), config)
+
+    def second_model(self, name: str) -> RunnerModel:
+        origin = Origin(locate(name), None)
+        if origin not in self.models:
+            self._add_model(self.main.load_second_model(origin.name))
+        return self.models[origin]
+
+    def check_supported(
+        self, method: Method, branches: Sequence[Branch], options: DecodingOptions, scoring: bool
     ) -> None:
-        self.library = library
-        self.planner = OwnPlanner(library, speculation=speculation)
-        prefixes = library.default_prefix_memory() if prefix_memory is None else prefix_memory
-        self.engine = Engine(max_batch, max_step_tokens, prefixes, output_memory)
+        info, runner = self.main.info, self.main.runner
+        if needs_hidden_states(method, branches):
+            if info.has_encoder:
+                raise InputError(f"{method.name} needs a decoder-only model, and {info.name} has an encoder.")
+            if not isinstance(method, Lookahead) and not self.main.has_early_exits:
+                raise InputError(
+                    f"{method.name} puts early layers through the output head, and the head of {info.name} "
+                    "does not take them. Use another method."
+                )
+        if any(branch.borrows_cache for branch in branches) and not runner.lends_caches:
+            raise InputError(
+                f"{method} shares a cache, which needs the packed runner. This model is on the "
+                f"{runner.name} runner: {runner.reason}. Use cache=own."
+            )
+
+    @property
+    def kv_limit(self) -> float:
+        return self._budget.limit
+
+    def kv_bytes_needed(self, plan: Plan, new_tokens: int, forks: int) -> int:
+        needed = 0
+        for branch in plan.branches:
+            if branch.branch.borrows_cache:
+                continue
+            runner = _runner(branch)
+            length = len(branch.prompt) + len(branch.model.info.decoder_start) + new_tokens
+            # The least that a fork takes. How far forks part is known only as they run.
+            fork_length = 1 if runner.forks_freely else length
+            needed += runner.cache_bytes(length) + forks * runner.cache_bytes(fork_length)
+        return needed
+
+    def generation_job(self, planned: GenerationPlan, streamed: bool) -> TextJob:
+        lanes, output = _lanes(planned.plan), TextHandle(planned.spec, streamed)
+        if isinstance(planned.plan.method, Lookahead):
+            return SearchJob(lanes, output, planned.sampler)
+        if planned.spec.options.beams > 1:
+            return BeamSearchJob(lanes, output, planned.sampler)
+        return GenerateJob(lanes, output, planned.sampler, self._config.speculation)
+
+    def scoring_job(self, planned: ScoringPlan) -> ScoreJob:
+        return ScoreJob(_lanes(planned.plan), planned)
 
     def runners(self) -> dict[str, RunnerChoice]:
-        models = self.library.models
-        return {model.name: RunnerChoice(model.runner.name, model.runner.reason) for model in models}
+        models = list(self.models.values())
+        return {model.info.name: RunnerChoice(model.runner.name, model.runner.reason) for model in models}
 
     def stats(self) -> Stats:
-        scheduler, budget = self.engine.scheduler, self.library.budget
-        runners = [model.runner for model in self.library.models]
+        scheduler = self.engine.scheduler
+        runners = [model.runner for model in list(self.models.values())]
         prefix_bytes = scheduler.prefixes.size()
         return Stats(
             running=len(scheduler.running),
-            waiting=sum(not job.cancelled for job in list(scheduler.waiting)),
-            kv_bytes=budget.used - prefix_bytes,
+            waiting=sum(not job.output.cancelled for job in list(scheduler.waiting)),
+            kv_bytes=self._budget.used - prefix_bytes,
             prefix_bytes=prefix_bytes,
-            kv_limit=int(budget.limit),
+            kv_limit=int(self._budget.limit),
             preemptions=scheduler.preemptions,
             passes=sum(runner.passes for runner in runners),
             tokens_fed=sum(runner.tokens_fed for runner in runners),
@@ -46,3 +130,38 @@ class OwnBackend(Backend):
             tokens_drafted=scheduler.drafted,
             drafts_accepted=scheduler.accepted,
         )
+
+    def _add_model(self, model: RunnerModel) -> None:
+        """A default budget follows free memory, which each new model lessens."""
+        self.models[model.origin] = model
+        model.runner.budget = self._budget
+        self._budget.limit = self._config.kv_memory or self._budget.used + spare_memory(model.runner.device)
+
+    def _default_prefix_memory(self) -> int:
+        # The user may change a model of their own between calls, which would leave kept caches stale.
+        if self.main.origin is None:
+            return 0
+        if self.main.runner.device.type == "cuda":
+            return int(self._budget.limit)
+        return max(self.main.runner.weight_bytes // 16, LEAST_PREFIX_MEMORY)
+
+
+def _runner(branch: BranchPlan) -> Runner:
+    assert isinstance(branch.model, RunnerModel)
+    return branch.model.runner
+
+
+def _lanes(plan: Plan) -> list[Lane]:
+    lanes: list[Lane] = []
+    for branch in plan.branches:
+        lane = Lane(
+            runner=_runner(branch),
+            tokens=list(branch.first_tokens),
+            variant=branch.adapter,
+            exits=branch.branch.exits,
+            source=branch.prompt if branch.model.info.has_encoder else (),
+            cache_salt=plan.cache_salt,
+            lender=lanes[0] if branch.branch.borrows_cache else None,
+        )
+        lanes.append(lane)
+    return lanes

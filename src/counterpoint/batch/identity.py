@@ -17,7 +17,7 @@ from counterpoint.methods.combined import parts_of
 from counterpoint.models.hub import find_file, locate, read_config
 from counterpoint.models.loading import LoadSettings
 from counterpoint.models.peft_folder import peft_base
-from counterpoint.planning.planner import outline_branches
+from counterpoint.planning.checks import outline_branches
 
 _MODEL_FILE = re.compile(
     r".*(\.safetensors|\.bin|\.model|\.jinja|config\.json)|(tokenizer|vocab|merges|.*_tokens).*"

@@ -9,7 +9,7 @@ from counterpoint.datasets.rows import Row, how_to_leave_unread
 from counterpoint.errors import InputError
 from counterpoint.methods import parse_method
 from counterpoint.options import DecodingOptions, read_options
-from counterpoint.planning.planner import check_request
+from counterpoint.planning.checks import check_request
 from counterpoint.prompts.templates import find_template
 from counterpoint.request import Request
 

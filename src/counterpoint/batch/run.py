@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from counterpoint.atomic_files import copy_permissions
-from counterpoint.backends.vllm.launch import loading_for
+from counterpoint.backends.registry import loading_for
 from counterpoint.batch.cluster import Assignment, Cluster
 from counterpoint.batch.progress import with_progress
 from counterpoint.batch.row_options import check_options_are_meant, request_for

@@ -15,7 +15,7 @@ from counterpoint.errors import InputError
 from counterpoint.methods import parse_method
 from counterpoint.methods.released import released_spec, with_released_defaults
 from counterpoint.options import read_options
-from counterpoint.planning.planner import choose_method
+from counterpoint.planning.checks import choose_method
 from counterpoint.prompts.templates import find_template
 from counterpoint.redaction import without_secrets
 from counterpoint.request import Request

@@ -48,6 +48,7 @@ def _show_warning(message: Warning | str, *details: object, **more: object) -> N
 
 
 def main() -> None:
+    """Runs a command. A `CounterpointError` becomes a message and an exit status, with no traceback."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -8,7 +8,7 @@ QUOTED_CHARACTERS = 70
 
 
 def citation_lines(citations: Sequence[Citation], names: Sequence[str]) -> Iterator[str]:
-    """`names` has one for each document."""
+    """The lines to print for an answer's citations. `names` has one for each document."""
     yield "\nEach sentence depends on these sources. That does not make it true."
     for citation in citations:
         yield f"\n{citation.text}"

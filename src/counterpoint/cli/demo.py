@@ -70,7 +70,7 @@ def demo(dtype: flags.Dtype = None, device: flags.Device = None) -> None:
     console.rule("Contrastive Decoding: write without a small model's habits")
     console.print(f"{LARGE} against {SMALL}.")
     console.print(_compare(large, CD(amateur=SMALL), OPENINGS))
-    del large
+    large.close()
 
     console.rule("LGCD: let a fine-tune consult its base where it is unsure")
     with tempfile.TemporaryDirectory() as folder:
@@ -84,7 +84,7 @@ def demo(dtype: flags.Dtype = None, device: flags.Device = None) -> None:
 
 
 def _compare(llm: "LLM", method: "Method", requests: Sequence[Request]) -> Table:
-    batch = [replace(request, method=own, trace=True) for request in requests for own in ("plain", method)]
+    batch = [replace(request, method=spec, trace=True) for request in requests for spec in ("plain", method)]
     # Streams, because they run as one batch and yet raise if a request fails.
     streams = [llm.stream(request) for request in batch]
     answers = [_answer(piece.completion) for stream in streams for piece in stream if piece.completion]
@@ -92,7 +92,7 @@ def _compare(llm: "LLM", method: "Method", requests: Sequence[Request]) -> Table
     for heading in ("input", "plain", method.name):
         table.add_column(heading, ratio=1)
     for request, plain, contrasted in zip(requests, answers[::2], answers[1::2], strict=True):
-        context = f"{request.context_text}\n" if request.context_text else ""
+        context = f"{request.context}\n" if request.context else ""
         table.add_row(
             Text.assemble((context, "dim"), request.question or request.prompt or ""), plain, contrasted
         )

@@ -2,27 +2,34 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import typer
+from pydantic import BaseModel
 
-from counterpoint.cli.reading import read_json_object, read_pairs
+from counterpoint.cli.derived_flags import flag_for, read_flag
+from counterpoint.cli.reading import read_pairs
+from counterpoint.config import EngineConfig
 from counterpoint.errors import InputError
-from counterpoint.options import CITE_THRESHOLD
+from counterpoint.options import CITE_THRESHOLD, DecodingOptions
 
 if TYPE_CHECKING:
     from counterpoint.batch.cluster import Cluster
 
+# Arguments of `LLM` that no command needs.
+PYTHON_ONLY = frozenset({"max_step_tokens", "compact_weights", "prefix_memory", "output_memory"})
+
 
 def panel(title: str) -> Callable[..., Any]:
+    """Returns a maker of flags that `--help` lists under this title. It takes a help text, then any names."""
     return lambda help, *names, **settings: typer.Option(*names, help=help, rich_help_panel=title, **settings)
 
 
-model_flag, prompt_flag, decoding_flag, cite_flag, file_flag, ray_flag = map(
-    panel, ("Model", "Prompt", "Decoding", "Citations", "Reading files", "Ray")
+model_flag, prompt_flag, cite_flag, file_flag, ray_flag = map(
+    panel, ("Model", "Prompt", "Citations", "Reading files", "Ray")
 )
 
 Model = Annotated[str, typer.Option(help="A hub id or a folder.")]
@@ -32,104 +39,126 @@ MethodSpec = Annotated[
 MethodFiles = Annotated[
     list[Path] | None, typer.Option("--method-file", help="A Python file with your own method. Repeatable.")
 ]
-Dtype = Annotated[
-    str | None,
-    model_flag("float32, bfloat16 or float16. By default float32 on a CPU, else the checkpoint's."),
-]
-Device = Annotated[str | None, model_flag("cpu, cuda, cuda:1, mps... By default the accelerator, if any.")]
+Dtype = Annotated[str | None, model_flag(EngineConfig.model_fields["dtype"].description)]
+Device = Annotated[str | None, model_flag(EngineConfig.model_fields["device"].description)]
 TrustRemoteCode = Annotated[
-    bool | None, model_flag("Run code that comes with the model.", "--trust-remote-code")
+    bool | None, model_flag(EngineConfig.model_fields["trust_remote_code"].description, "--trust-remote-code")
 ]
 
 
 @dataclass
 class Group:
+    """Flags that a command takes together. Each field of the dataclass is one flag."""
+
+    @classmethod
+    def flags(cls) -> list[inspect.Parameter]:
+        """The group's flags, as the parameters that Typer reads."""
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        return [
+            inspect.Parameter(field.name, keyword, default=field.default, annotation=field.type)
+            for field in fields(cls)
+        ]
+
     def given(self) -> dict[str, Any]:
         """The flags that the user set, by their names in Python."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
+class DerivedGroup(Group):
+    """A group with a flag for each field of a pydantic model, apart from those that are `left_out`."""
+
+    model: ClassVar[type[BaseModel]]
+    panel: ClassVar[str]
+    left_out: ClassVar[Set[str]]
+
+    def __init__(self, **values: Any) -> None:
+        vars(self).update(values)
+
+    @classmethod
+    def flags(cls) -> list[inspect.Parameter]:
+        model_fields = cls.model.model_fields.items()
+        return [flag_for(name, field, cls.panel) for name, field in model_fields if name not in cls.left_out]
+
+    def given(self) -> dict[str, Any]:
+        model_fields = self.model.model_fields
+        return {
+            name: value if name in self.left_out else read_flag(name, model_fields[name], value)
+            for name, value in super().given().items()
+        }
+
+
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer each field of a `Group` parameter as a flag, and hands the command the group."""
-    parameters = inspect.signature(command).parameters
-    groups = {
-        name: own.annotation
-        for name, own in parameters.items()
-        if isinstance(own.annotation, type) and issubclass(own.annotation, Group)
-    }
+    """Shows Typer the flags of each `Group` parameter, and hands the command the filled group."""
+    flags: list[inspect.Parameter] = []
+    groups: dict[str, type[Group]] = {}
+    for name, parameter in inspect.signature(command).parameters.items():
+        if isinstance(parameter.annotation, type) and issubclass(parameter.annotation, Group):
+            groups[name] = parameter.annotation
+        else:
+            flags.append(parameter)
+    members = {name: group.flags() for name, group in groups.items()}
+    for group_flags in members.values():
+        flags += group_flags
 
     @functools.wraps(command)
     def gathered(**values: Any) -> None:
-        made = {
-            name: kind(**{own.name: values.pop(own.name) for own in fields(kind)})
-            for name, kind in groups.items()
-        }
-        command(**values, **made)
+        filled = {}
+        for name, group in groups.items():
+            filled[name] = group(**{flag.name: values.pop(flag.name) for flag in members[name]})
+        command(**values, **filled)
 
-    flat = [own for name, own in parameters.items() if name not in groups] + [
-        inspect.Parameter(own.name, inspect.Parameter.KEYWORD_ONLY, default=own.default, annotation=own.type)
-        for kind in groups.values()
-        for own in fields(kind)
-    ]
-    gathered.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
-    gathered.__annotations__ = {own.name: own.annotation for own in flat}
+    gathered.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+    gathered.__annotations__ = {flag.name: flag.annotation for flag in flags}
     return gathered
 
 
-@dataclass
-class Loading(Group):
-    revision: Annotated[str | None, model_flag("A branch, tag or commit of the model.")] = None
-    dtype: Dtype = None
-    device: Device = None
-    device_map: Annotated[
-        str | None, model_flag("Spread the model over devices: auto, or a JSON object.")
-    ] = None
-    max_model_len: Annotated[int | None, model_flag("Use a smaller window than the model's, in tokens.")] = (
-        None
-    )
-    kv_memory: Annotated[
-        str | None, model_flag("The KV cache's budget, such as 4GB. By default from free memory.")
-    ] = None
-    trust_remote_code: TrustRemoteCode = None
-    runner: Annotated[
-        Literal["auto", "packed", "stock", "paged"] | None, model_flag("Which runner to use. Default auto.")
-    ] = None
-    quantization: Annotated[
-        Literal["int8"] | None, model_flag("Round the weights, on a CPU. Changes some tokens.")
-    ] = None
-    speculation: Annotated[
-        bool | None,
-        model_flag(
-            "Draft tokens ahead, as by default. Changes no token in float32.",
-            "--speculation/--no-speculation",
-        ),
-    ] = None
+class Loading(DerivedGroup):
+    """How a model is loaded, for a command that runs it on the default backend."""
+
+    model = EngineConfig
+    panel = "Model"
+    left_out = PYTHON_ONLY | {"backend", "engine_args", "max_batch"}
+
+
+class BackendLoading(Loading):
+    """The same, with a choice of backend."""
+
+    left_out = Loading.left_out - {"backend"}
+
+    @classmethod
+    def flags(cls) -> list[inspect.Parameter]:
+        help = "NAME=VALUE for vLLM, such as tensor_parallel_size=2. Repeatable."
+        pairs = Annotated[list[str] | None, model_flag(help, "--engine-arg")]
+        engine_args = inspect.Parameter(
+            "engine_args", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=pairs
+        )
+        return [*super().flags(), engine_args]
 
     def given(self) -> dict[str, Any]:
         given = super().given()
-        if self.device_map and self.device_map.lstrip().startswith("{"):
-            given["device_map"] = read_json_object("--device-map", self.device_map)
+        if "engine_args" in given:
+            given["engine_args"] = read_pairs("--engine-arg", given["engine_args"])
         return given
 
 
-@dataclass
-class BackendLoading(Loading):
-    backend: Annotated[
-        Literal["counterpoint", "vllm"] | None, model_flag("What runs the model. Default counterpoint.")
-    ] = None
-    engine_args: Annotated[
-        list[str] | None,
-        model_flag("NAME=VALUE for vLLM, such as tensor_parallel_size=2. Repeatable.", "--engine-arg"),
-    ] = None
+class BatchLoading(BackendLoading):
+    """The same, for a command that runs many requests at once."""
 
-    def given(self) -> dict[str, Any]:
-        return super().given() | (
-            {"engine_args": read_pairs("--engine-arg", self.engine_args)} if self.engine_args else {}
-        )
+    left_out = BackendLoading.left_out - {"max_batch"}
+
+
+class Decoding(DerivedGroup):
+    """The decoding options, apart from those that add to the result, which not every command can show."""
+
+    model = DecodingOptions
+    panel = "Decoding"
+    left_out = frozenset({"trace", "trace_top", "logprobs", "cite", "cite_threshold"})
 
 
 @dataclass
 class Ray(Group):
+    """Whether to spread a run over a Ray cluster, and how."""
+
     ray_address: Annotated[str | None, ray_flag("Spread the rows over this cluster: HOST:PORT, or auto.")] = (
         None
     )
@@ -144,6 +173,7 @@ class Ray(Group):
     ] = None
 
     def cluster(self) -> "Cluster | None":
+        """Connects to the cluster, if one is named."""
         if self.ray_address is None:
             if self.given():
                 raise InputError(
@@ -158,12 +188,9 @@ class Ray(Group):
 
 
 @dataclass
-class BatchLoading(BackendLoading):
-    max_batch: Annotated[int | None, model_flag("How many requests run at once. Default 64.")] = None
-
-
-@dataclass
 class Wording(Group):
+    """How a question becomes a prompt."""
+
     template: Annotated[
         str | None, prompt_flag("qa, summary, summary-short, summary-topic, or your own text with {context}.")
     ] = None
@@ -173,6 +200,8 @@ class Wording(Group):
 
 @dataclass
 class Citing(Group):
+    """Citations. `--cite` and `--cite-by` together give the option `cite`."""
+
     cite: Annotated[bool | None, cite_flag("Say which sources each sentence depends on.", "--cite")] = None
     cite_by: Annotated[
         Literal["document", "sentence"] | None, cite_flag("What counts as a source. Default document.")
@@ -184,49 +213,6 @@ class Citing(Group):
     def given(self) -> dict[str, Any]:
         given = super().given()
         return given and {"cite": self.cite_by or "document", "cite_threshold": self.cite_threshold}
-
-
-@dataclass
-class Decoding(Group):
-    chat_template_kwargs: Annotated[str | None, prompt_flag("A JSON object for the chat template.")] = None
-    truncate: Annotated[
-        bool | None, prompt_flag("Cut the end of a context that does not fit.", "--truncate")
-    ] = None
-    max_tokens: Annotated[
-        int | None,
-        decoding_flag(
-            "The most tokens to write. By default a chat answer runs to its end, and other text to 256."
-        ),
-    ] = None
-    min_tokens: Annotated[int | None, decoding_flag("Do not stop before this many tokens.")] = None
-    temperature: Annotated[float | None, decoding_flag("Above 0 samples. Default 0, greedy.")] = None
-    top_k: Annotated[int | None, decoding_flag("Sample among this many best tokens.")] = None
-    top_p: Annotated[float | None, decoding_flag("Sample within this much probability.")] = None
-    min_p: Annotated[float | None, decoding_flag("Sample above this share of the best probability.")] = None
-    repetition_penalty: Annotated[float | None, decoding_flag("Above 1 discourages tokens already seen.")] = (
-        None
-    )
-    presence_penalty: Annotated[float | None, decoding_flag("Taken from tokens already written.")] = None
-    frequency_penalty: Annotated[float | None, decoding_flag("The same, for each time written.")] = None
-    logit_bias: Annotated[str | None, decoding_flag("A JSON object of token ids and biases.")] = None
-    response_format: Annotated[str | None, decoding_flag("OpenAI's JSON object of that name.")] = None
-    seed: Annotated[int | None, decoding_flag("Makes sampling repeatable.")] = None
-    stop: Annotated[list[str] | None, decoding_flag("Stop before this text. Repeatable.")] = None
-    stop_token_ids: Annotated[list[int] | None, decoding_flag("Stop at this token id. Repeatable.")] = None
-    first_line: Annotated[
-        bool | None, decoding_flag("Stop after the first line that has text.", "--first-line")
-    ] = None
-    beams: Annotated[int | None, decoding_flag("Search with this many beams.")] = None
-    length_penalty: Annotated[float | None, decoding_flag("Rank beams by score / length ** this.")] = None
-    ignore_eos: Annotated[bool | None, decoding_flag("Treat EOS as an ordinary token.", "--ignore-eos")] = (
-        None
-    )
-
-    def given(self) -> dict[str, Any]:
-        given = super().given()
-        for name in given.keys() & {"chat_template_kwargs", "logit_bias", "response_format"}:
-            given[name] = read_json_object(f"--{name.replace('_', '-')}", given[name])
-        return given
 
 
 ContextBetween = Annotated[
@@ -241,6 +227,8 @@ AnswerIs = Annotated[
 
 @dataclass
 class Files(Group):
+    """How a file of rows is read."""
+
     columns: Annotated[
         list[str] | None, file_flag("FIELD=COLUMN, such as question=Frage. Repeatable.", "--column")
     ] = None
@@ -257,7 +245,8 @@ class Files(Group):
         given = super().given()
         if self.columns:
             pairs = [text.partition("=") for text in self.columns]
-            if wrong := [field for field, equals, _ in pairs if not equals]:
+            wrong = [field for field, equals, _ in pairs if not equals]
+            if wrong:
                 raise InputError(f"--column takes FIELD=COLUMN, such as question=Frage, not {wrong[0]!r}.")
             given["columns"] = {
                 field.strip().lower().replace("-", "_"): name.strip() for field, _, name in pairs

@@ -61,13 +61,13 @@ def generate(
     options = read_options(request.options)
     if (logprobs is not None or trace_top) and not as_json:
         raise InputError(f"{'--trace-top' if trace_top else '--logprobs'} shows only with --json. Add it.")
-    if documents and not request.context_text:
+    if documents and not any(map(str.strip, documents)):
         warn("The context is blank, so it counts as no context.")
 
-    from counterpoint.backends.vllm.launch import loading_for
+    from counterpoint.backends.registry import loading_for
     from counterpoint.llm import LLM
     from counterpoint.methods import load_methods
-    from counterpoint.planning.planner import check_options, choose_method
+    from counterpoint.planning.checks import check_options, choose_method
 
     for path in method_files or []:
         load_methods(path)

@@ -80,7 +80,7 @@ def serve(
     """Serve OpenAI's API, and a page that shows the contrast. Decoding flags set the requests' defaults."""
     defaults = read_options(decoding.given())
     check_combination(defaults)
-    if (decoding.max_tokens or 0) > limits.max_output_tokens or (decoding.beams or 0) > limits.max_beams:
+    if (defaults.max_tokens or 0) > limits.max_output_tokens or defaults.beams > limits.max_beams:
         raise InputError(
             "--max-tokens or --beams is over its limit. Raise --max-output-tokens or --max-beams."
         )
@@ -103,10 +103,10 @@ def serve(
         from counterpoint.server.guard import is_loopback
         from counterpoint.server.listening import bind, listen
         from counterpoint.server.service import Service
-    from counterpoint.backends.vllm.launch import loading_for
+    from counterpoint.backends.registry import loading_for
     from counterpoint.llm import LLM
     from counterpoint.methods import load_methods, parse_method
-    from counterpoint.planning.planner import check_options
+    from counterpoint.planning.checks import check_options
 
     for path in method_files or []:
         load_methods(path)

@@ -18,10 +18,12 @@ def _shade(effect: float) -> str:
 
 
 def shaded(steps: Iterable[TraceStep]) -> Text:
+    """The tokens' text, each shaded by how much the method changed its choice."""
     return Text.assemble(*((step.text, _shade(step.effect)) for step in steps))
 
 
 def show_trace(console: Console, steps: Iterable[TraceStep]) -> None:
+    """Prints a legend, and a table with a row for each token."""
     legend = [Text.assemble(" ", (f" {least:.0%}+ ", style)) for least, style in reversed(SHADES)]
     console.print(Text.assemble("\nEffect is the share of probability that the method moved:", *legend))
 

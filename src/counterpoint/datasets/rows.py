@@ -18,9 +18,8 @@ from counterpoint.datasets.values import (
 )
 from counterpoint.errors import InputError
 from counterpoint.prompts.inline import STOCK_DELIMITERS, Delimiters
-from counterpoint.prompts.messages import Message
 from counterpoint.prompts.templates import find_template
-from counterpoint.request import Request, is_list_of
+from counterpoint.request import Message, Request, is_list_of
 
 _STRUCTURED_OPTIONS = ("stop_token_ids", "chat_template_kwargs", "tools", "logit_bias", "response_format")
 

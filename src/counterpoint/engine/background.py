@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from counterpoint.engine.base import Loop
+from counterpoint.engine.base import BaseJob, Engine
 from counterpoint.errors import GenerationError, describe
-from counterpoint.output.async_stream import AsyncStream, Event
-from counterpoint.output.handle import Writing
+from counterpoint.output.handle import TextHandle
+from counterpoint.output.stream import AsyncStream, Event
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ IDLE_SECONDS = 5.0
 
 @dataclass
 class _Subscription:
-    job: Writing
+    job: BaseJob[TextHandle]
     loop: asyncio.AbstractEventLoop
     events: asyncio.Queue[Event]
 
@@ -30,7 +30,7 @@ class _Subscription:
 class BackgroundStepper:
     """Keeps the engine going while any async request is unfinished, whether or not it is being read."""
 
-    def __init__(self, engine: Loop) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._arrivals: SimpleQueue[_Subscription | None] = SimpleQueue()
         self._active: list[_Subscription] = []
@@ -39,13 +39,13 @@ class BackgroundStepper:
         self.failure: GenerationError | None = None
         """Set for good when a step raises, since the engine's state is then unknown."""
 
-    def submit(self, job: Writing) -> AsyncStream:
+    def submit(self, job: BaseJob[TextHandle]) -> AsyncStream:
         """Starts a job. Call this on the event loop that will read the stream."""
         subscription = _Subscription(job, asyncio.get_running_loop(), asyncio.Queue())
         self._arrivals.put(subscription)
         with self._thread_lock:
             self._start_thread()
-        return AsyncStream(job, subscription.events)
+        return AsyncStream(job.output, subscription.events)
 
     def run_during(self, function: Callable[[], T]) -> T:
         """Calls `function` on another thread, and steps the engine on this one until it returns."""
@@ -102,19 +102,19 @@ class BackgroundStepper:
 
     def _deliver(self, subscription: _Subscription) -> bool:
         """Sends a job's new pieces to its reader. Returns whether more will come."""
-        job = subscription.job
+        output = subscription.job.output
         # Read before the pieces, because another thread may be stepping the engine too.
-        ended = job.done or job.cancelled or self.failure is not None
-        events: list[Event] = [job.pieces.popleft() for _ in range(len(job.pieces))]
+        ended = output.done or output.cancelled or self.failure is not None
+        events: list[Event] = [output.pieces.popleft() for _ in range(len(output.pieces))]
         if ended:
-            events.append(job.error if job.done else self.failure)
+            events.append(output.error if output.done else self.failure)
         if events:
             try:
                 subscription.loop.call_soon_threadsafe(_put_all, subscription.events, events)
             except RuntimeError:  # the reader's event loop has closed
                 ended = True
-        if ended and not job.done and not self.failure:
-            self._engine.cancel(job)
+        if ended and not output.done and not self.failure:
+            self._engine.cancel(subscription.job)
         return not ended
 
 

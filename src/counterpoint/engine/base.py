@@ -1,68 +1,81 @@
-"""What callers need of an engine, whoever runs the model."""
+"""What callers need of an engine, whether it is ours or vLLM's."""
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
+
+from counterpoint.errors import GenerationError
+from counterpoint.output.handle import OutputHandle
 
 T = TypeVar("T")
+H = TypeVar("H", bound=OutputHandle[Any], covariant=True)
 
 # How many batches of results may wait behind one slow job.
 BATCHES_AHEAD = 8
 
 
-class Task:
-    done = False
-    cancelled = False
-    error: Exception | None = None
+@dataclass(eq=False)
+class BaseJob(Generic[H]):
+    """A piece of work for an engine. Callers see only its output handle."""
+
+    output: H
 
 
-class Loop(ABC):
-    """Any thread may add, cancel and step. Whoever steps moves every job on."""
+class Engine(ABC):
+    """Runs jobs in batches. Any thread may add, cancel and step, and whoever steps moves every job on."""
 
     max_batch: int
 
     @abstractmethod
     def add(self, job: Any) -> None:
-        """Takes a task that this backend's planner made."""
+        """Queues a job that this engine's backend made."""
 
     @abstractmethod
     def cancel(self, job: Any) -> None:
         """Frees the job's caches now, or at the end of the step in progress."""
 
     @abstractmethod
-    def step(self) -> None: ...
+    def step(self) -> None:
+        """Runs each model once, and lets every job that has its outputs go on."""
 
     @abstractmethod
-    def clear_prefixes(self) -> None: ...
+    def clear_prefixes(self) -> None:
+        """Frees what was kept from finished jobs."""
 
-    def run_until(self, finished: Callable[[], object]) -> None:
-        while not finished():
-            self.step()
+    @abstractmethod
+    def close(self) -> None:
+        """Fails every unfinished job with `engine_closed`, and frees all caches."""
 
-    def in_order(self, items: Iterable[T]) -> Iterator[T]:
+    def run_in_order(self, items: Iterable[T]) -> Iterator[T]:
         """Runs those items that are jobs, and yields every item in turn, reading only a little ahead."""
-        batch = self.max_batch
         source = iter(items)
         pending: deque[T] = deque()
-
-        def unfinished() -> list[Task]:
-            return [item for item in pending if isinstance(item, Task) and not item.done]
-
         try:
             while True:
-                room = min(batch - len(unfinished()), batch * BATCHES_AHEAD - len(pending))
+                running = sum(map(_is_unfinished, pending))
+                room = min(self.max_batch - running, self.max_batch * BATCHES_AHEAD - len(pending))
                 for item in islice(source, room):
                     pending.append(item)
-                    if isinstance(item, Task):
+                    if isinstance(item, BaseJob):
                         self.add(item)
                 if not pending:
                     return
-                if isinstance(pending[0], Task) and not pending[0].done:
+                if _is_unfinished(pending[0]):
                     self.step()
-                while pending and not (isinstance(pending[0], Task) and not pending[0].done):
+                while pending and not _is_unfinished(pending[0]):
                     yield pending.popleft()
         finally:
-            for job in unfinished():
-                self.cancel(job)
+            for item in filter(_is_unfinished, pending):
+                self.cancel(item)
+
+
+def engine_closed() -> GenerationError:
+    """The error of a job that was unfinished when its `LLM` was closed."""
+    return GenerationError("The LLM was closed before this request finished.")
+
+
+def _is_unfinished(item: object) -> bool:
+    return isinstance(item, BaseJob) and not item.output.done

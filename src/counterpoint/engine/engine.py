@@ -1,32 +1,33 @@
-"""The step loop: schedule, run one pass for each model, let each job that has caught up go on."""
+"""The step loop: schedule, run one pass for each model, and let each job that has caught up go on."""
 
 import threading
 from collections import defaultdict
 
 import torch
 
-from counterpoint.engine.base import Loop
-from counterpoint.engine.jobs.base import Job
-from counterpoint.engine.scheduler import Scheduler, Work
+from counterpoint.engine.base import Engine, engine_closed
+from counterpoint.engine.jobs.base import AnyJob
+from counterpoint.engine.scheduler import ScheduledFeed, Scheduler
 from counterpoint.errors import GenerationError, first_line
 from counterpoint.runners.base import Runner
-from counterpoint.sampling.batch import resolve
+from counterpoint.sampling.batch import sample_all
 
 
-class Engine(Loop):
-    def __init__(
-        self, max_batch: int, max_step_tokens: int, prefix_memory: int, output_memory: int = 0
-    ) -> None:
-        self.scheduler = Scheduler(max_batch, max_step_tokens, prefix_memory, output_memory)
-        self.max_batch = max_batch
+class BuiltinEngine(Engine):
+    """Runs jobs on runners in this process."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self.max_batch = scheduler.max_batch
         self._lock = threading.Lock()
+        self._closed = False
 
-    def add(self, job: Job) -> None:
+    def add(self, job: AnyJob) -> None:
         # No lock, which a thread that steps without pause would keep for long. Appending is atomic.
         self.scheduler.waiting.append(job)
 
-    def cancel(self, job: Job) -> None:
-        job.cancelled = True
+    def cancel(self, job: AnyJob) -> None:
+        job.output.cancelled = True
         # Never waits: the garbage collector can close a stream from inside a step.
         if self._lock.acquire(blocking=False):
             try:
@@ -36,14 +37,24 @@ class Engine(Loop):
 
     def clear_prefixes(self) -> None:
         with self._lock:
-            self.scheduler.recall.trim(0)
+            self.scheduler.logits_cache.trim(0)
             while self.scheduler.prefixes.evict():
                 pass
+
+    def close(self) -> None:
+        # Set before the lock is asked for, because a thread that steps without pause would keep it.
+        self._closed = True
+        self.step()
+        self.clear_prefixes()
 
     def step(self) -> None:
         with self._lock, torch.inference_mode():
             try:
-                self._step()
+                if self._closed:
+                    self.scheduler.fail_all(engine_closed())
+                self.scheduler.retire()
+                self._run_models(self.scheduler.schedule())
+                self._advance_jobs()
             except BaseException:
                 # Ctrl-C can land between a pass and its bookkeeping. Other callers' jobs recompute.
                 for job in self.scheduler.running:
@@ -52,30 +63,23 @@ class Engine(Loop):
             finally:
                 self.scheduler.retire()
 
-    def _step(self) -> None:
-        self.scheduler.retire()
-        passes: dict[tuple[Runner, Job | None], list[Work]] = defaultdict(list)
-        for work in self.scheduler.plan():
-            passes[work.lane.runner, work.job if work.job.runs_alone else None].append(work)
-        spoiled: set[Job] = set()
+    def _run_models(self, scheduled: list[ScheduledFeed]) -> None:
+        """One pass for each model, and a separate one for each job that must run alone."""
+        passes: dict[tuple[Runner, AnyJob | None], list[ScheduledFeed]] = defaultdict(list)
+        for item in scheduled:
+            passes[item.lane.runner, item.job if item.job.runs_alone else None].append(item)
+        spoiled: set[AnyJob] = set()
         for (runner, _), batch in passes.items():
-            if batch := [work for work in batch if work.job not in spoiled]:
-                spoiled |= self._run(runner, batch)
-        jobs = [job for job in self.scheduler.running if not job.done]
-        recall = self.scheduler.recall
-        while jobs:
-            for job in jobs:
-                job.advance()
-            jobs = [job for job in jobs if job.draw or recall.answer(job)]
-            resolve([job.draw for job in jobs if job.draw])
-        recall.trim(recall.limit)
+            sound = [item for item in batch if item.job not in spoiled]
+            if sound:
+                spoiled |= self._run_pass(runner, sound)
 
-    def _run(self, runner: Runner, batch: list[Work]) -> set[Job]:
+    def _run_pass(self, runner: Runner, batch: list[ScheduledFeed]) -> set[AnyJob]:
         """Returns the jobs whose caches a failure has spoiled."""
         try:
-            outputs = runner.run([work.feed for work in batch])
+            outputs = runner.run([item.feed for item in batch])
         except Exception as cause:
-            jobs = {work.job for work in batch}
+            jobs = {item.job for item in batch}
             for job in jobs:
                 if len(jobs) == 1:
                     error = GenerationError(f"The model failed: {type(cause).__name__}: {first_line(cause)}")
@@ -86,7 +90,18 @@ class Engine(Loop):
                     job.release()
                     job.runs_alone = True
             return jobs
-        for work, output in zip(batch, outputs, strict=True):
-            work.lane.receive(output)
-            self.scheduler.recall.keep(work.lane)
+        for item, output in zip(batch, outputs, strict=True):
+            item.lane.receive(output)
+            self.scheduler.logits_cache.keep(item.lane)
         return set()
+
+    def _advance_jobs(self) -> None:
+        """Lets jobs go on, and samples for all of them together, until each needs the model again."""
+        jobs = [job for job in self.scheduler.running if not job.output.done]
+        logits_cache = self.scheduler.logits_cache
+        while jobs:
+            for job in jobs:
+                job.advance()
+            jobs = [job for job in jobs if job.sample_request or logits_cache.serve(job)]
+            sample_all([job.sample_request for job in jobs if job.sample_request])
+        logits_cache.trim(logits_cache.limit)

@@ -10,6 +10,8 @@ from counterpoint.runners.base import Cache, Feed, Output, Runner, Variant
 
 @dataclass(eq=False)
 class Lane:
+    """A job asks it for outputs, the scheduler feeds its uncached tokens, and the job takes the outputs."""
+
     runner: Runner
     tokens: list[int]
     variant: Variant = None
@@ -23,9 +25,9 @@ class Lane:
     lender: Lane | None = None
     """A lane with the same tokens, whose cache this one reads in place of having its own."""
     cache: Cache | None = field(default=None, init=False)
-    follows: bool = field(default=False, init=False)
+    waits_for_twin: bool = field(default=False, init=False)
     """Another lane is computing what this one asks."""
-    _recalled: bool = field(default=False, init=False)
+    _served_from_cache: bool = field(default=False, init=False)
     _logits: int = field(default=0, init=False)
     _hidden: int = field(default=0, init=False)
     _outputs: list[Output] = field(default_factory=list, init=False)
@@ -40,20 +42,21 @@ class Lane:
         """What was asked for, once the lane has caught up."""
         parts, self._outputs = self._outputs, []
         self._logits = self._hidden = 0
-        self._recalled = self.follows = False
+        self._served_from_cache = self.waits_for_twin = False
         return Output.joined(parts)
 
     def peek(self) -> Output:
+        """The same, but the outputs stay to be taken."""
         self._outputs = [Output.joined(self._outputs)]
         return self._outputs[0]
 
-    def recall(self, output: Output) -> None:
-        """Takes what was asked for from elsewhere. Its cache stays behind."""
-        self._outputs, self._recalled = [output], True
+    def receive_cached(self, output: Output) -> None:
+        """Takes what was asked for from the logits cache. Its own KV cache stays behind."""
+        self._outputs, self._served_from_cache = [output], True
 
     @property
-    def question(self) -> Hashable | None:
-        """All that decides the outputs which are asked for."""
+    def output_key(self) -> Hashable | None:
+        """All that decides the outputs which are asked for, or `None` if they cannot be shared."""
         if self.lender or not (self._logits or self._hidden):
             return None
         text = tuple(self.source), tuple(self.tokens)
@@ -71,9 +74,9 @@ class Lane:
         if self.cache is not None:
             self.cache.release()
         self.cache = None
-        self._outputs, self._recalled = [], False
+        self._outputs, self._served_from_cache = [], False
 
-    def cut(self, length: int) -> None:
+    def truncate(self, length: int) -> None:
         """Drops the tokens from `length` on."""
         del self.tokens[length:]
         self._rewind()
@@ -87,21 +90,23 @@ class Lane:
 
     @property
     def cached(self) -> int:
+        """How many of its tokens are in its cache."""
         return self.cache.length if self.cache else 0
 
     @property
     def reusable(self) -> int:
         """How many of its first tokens may come from another text's cache."""
-        return self._settled if self.runner.forks_freely and not self.lender else 0
+        return self._before_outputs if self.runner.forks_freely and not self.lender else 0
 
     @property
-    def _settled(self) -> int:
+    def _before_outputs(self) -> int:
         """The tokens before the first whose outputs are wanted."""
         return len(self.tokens) - max(self._logits, self._hidden)
 
     @property
     def uncached(self) -> int:
-        if self._recalled:
+        """How many tokens the model must still read before the outputs are there."""
+        if self._served_from_cache:
             return 0
         if self.lender:
             return 0 if self._outputs else self._logits
@@ -113,10 +118,11 @@ class Lane:
             return True
         if self.cache is None:
             shared = self.origin.cache if self.origin else None
-            self.cache = shared.fork(self._settled) if shared else self.runner.new_cache(self.source)
+            self.cache = shared.fork(self._before_outputs) if shared else self.runner.new_cache(self.source)
         return self.cache.reserve(len(self.tokens))
 
     def next_feed(self, allowance: int) -> Feed:
+        """The next chunk of its uncached tokens, in a step that has room for `allowance` more."""
         total = len(self.tokens)
         if self.lender:
             assert self.lender.cache is not None
@@ -131,17 +137,19 @@ class Lane:
         assert self.cache is not None
         start = self.cache.length
         end = start + self.runner.chunk(start, total, allowance)
-        logits, hidden = (max(0, end - max(start, total - wanted)) for wanted in (self._logits, self._hidden))
+        logits = max(0, end - max(start, total - self._logits))
+        hidden = max(0, end - max(start, total - self._hidden))
         exits = self.exits if logits else ()
         return Feed(self.cache, self.tokens[start:end], logits, hidden, exits, self.variant)
 
     def receive(self, output: Output) -> None:
+        """Keeps the runner's output for one chunk."""
         if len(output.logits) or output.hidden is not None:
             self._outputs.append(output)
 
     def _rewind(self) -> None:
         if self.cache is not None:
-            self.cache.truncate(self._settled)
+            self.cache.truncate(self._before_outputs)
 
 
 def extend_all(lanes: Sequence[Lane], tokens: Sequence[int], origins: Sequence[Lane]) -> list[Lane]:

@@ -24,11 +24,12 @@ def shared_length(lane: Lane, other: Lane) -> int:
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many first tokens two texts have in common."""
     differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
 
 
-class PrefixStore:
+class PrefixCache:
     """The caches of finished texts. They count against the KV budget, and are the first to give way."""
 
     def __init__(self, limit: int) -> None:
@@ -37,33 +38,26 @@ class PrefixStore:
 
     def keep(self, lanes: Iterable[Lane]) -> None:
         """Takes over these lanes' caches. They stay even if they alone pass the limit."""
-        kept = 0
-        for lane in lanes:
-            if isinstance(lane.cache_salt, PrivateSalt):
-                continue
-            if self.limit and lane.runner.forks_freely and lane.cached >= WORTH_REUSING:
-                entry = Lane(
-                    lane.runner, lane.tokens[: lane.cached], lane.variant, cache_salt=lane.cache_salt
-                )
-                entry.cache, lane.cache = lane.cache, None
-                for old in [old for old in self.entries if shared_length(old, entry) == old.cached]:
-                    self.entries.remove(old)
-                    old.release()
-                self.entries.append(entry)
-                kept += 1
-        while (
-            kept
-            and len(self.entries) > kept
-            and (len(self.entries) > MAX_ENTRIES or self.size() > self.limit)
-        ):
+        kept = [lane for lane in lanes if self.limit and _is_worth_keeping(lane)]
+        for lane in kept:
+            entry = Lane(lane.runner, lane.tokens[: lane.cached], lane.variant, cache_salt=lane.cache_salt)
+            entry.cache, lane.cache = lane.cache, None
+            contained = [old for old in self.entries if shared_length(old, entry) == old.cached]
+            for old in contained:
+                self.entries.remove(old)
+                old.release()
+            self.entries.append(entry)
+        while kept and len(self.entries) > len(kept) and self._is_over_limit():
             self.evict()
 
     def touch(self, lane: Lane) -> None:
+        """Marks an entry as just used. Any other lane is ignored."""
         if lane in self.entries:
             self.entries.remove(lane)
             self.entries.append(lane)
 
     def evict(self) -> bool:
+        """Frees the least recently used entry. Returns false if there is none."""
         if not self.entries:
             return False
         self.entries.pop(0).release()
@@ -74,3 +68,11 @@ class PrefixStore:
         caches = [entry.cache for entry in list(self.entries)]
         holders = Counter(block for cache in caches if cache for block in cache.blocks)
         return sum(block.size for block, count in holders.items() if count == block.owners)
+
+    def _is_over_limit(self) -> bool:
+        return len(self.entries) > MAX_ENTRIES or self.size() > self.limit
+
+
+def _is_worth_keeping(lane: Lane) -> bool:
+    is_private = isinstance(lane.cache_salt, PrivateSalt)
+    return lane.runner.forks_freely and lane.cached >= WORTH_REUSING and not is_private

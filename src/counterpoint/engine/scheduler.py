@@ -3,10 +3,10 @@
 from collections import deque
 from typing import NamedTuple
 
-from counterpoint.engine.jobs.base import Job
+from counterpoint.engine.jobs.base import AnyJob
 from counterpoint.engine.lane import Lane
-from counterpoint.engine.logits_cache import Recall
-from counterpoint.engine.prefix_cache import WORTH_REUSING, PrefixStore, shared_length
+from counterpoint.engine.logits_cache import LogitsCache
+from counterpoint.engine.prefix_cache import WORTH_REUSING, PrefixCache, shared_length
 from counterpoint.errors import InputError
 from counterpoint.runners.base import Feed
 
@@ -14,59 +14,72 @@ from counterpoint.runners.base import Feed
 WORTH_WAITING = 32
 
 
-class Work(NamedTuple):
-    job: Job
+class ScheduledFeed(NamedTuple):
+    """The tokens that one lane of one job feeds in this step."""
+
+    job: AnyJob
     lane: Lane
     feed: Feed
 
 
 class Scheduler:
-    def __init__(
-        self, max_batch: int, max_step_tokens: int, prefix_memory: int, output_memory: int = 0
-    ) -> None:
+    """Holds the waiting and the running jobs. The arguments are those of `EngineConfig`."""
+
+    def __init__(self, max_batch: int, max_step_tokens: int, prefix_memory: int, output_memory: int) -> None:
         self.max_batch = max_batch
         self.max_step_tokens = max_step_tokens
-        self.prefixes = PrefixStore(prefix_memory)
-        self.recall = Recall(output_memory)
-        self.waiting: deque[Job] = deque()
-        self.running: list[Job] = []  # oldest first
+        self.prefixes = PrefixCache(prefix_memory)
+        self.logits_cache = LogitsCache(output_memory)
+        self.waiting: deque[AnyJob] = deque()
+        self.running: list[AnyJob] = []  # oldest first
         self.preemptions = 0
         self.tokens_reused = self.drafted = self.accepted = 0
-        self._full = False
+        self._admission_paused = False
 
-    def plan(self) -> list[Work]:
-        self.recall.begin_step(self.running)
+    def schedule(self) -> list[ScheduledFeed]:
+        """Makes room for the running jobs, admits what else fits, and returns what to feed."""
+        self.logits_cache.begin_step(self.running)
         self._make_room()
-        work: list[Work] = []
+        work: list[ScheduledFeed] = []
         allowance = self.max_step_tokens
         # Jobs that wait only on a second model go alone, so that all then share the main model's pass.
-        errands = [job for job in self.running if job.on_errand()]
+        auxiliary = [job for job in self.running if job.waits_only_on_auxiliary_model()]
         # Short needs go first, so that a long prompt does not stall the answers being streamed.
-        for job in sorted(
-            errands or self.running, key=lambda job: sum(lane.uncached for lane in job.behind())
-        ):
+        for job in sorted(auxiliary or self.running, key=_tokens_to_feed):
             allowance -= self._feed(job, allowance, work)
-        while allowance > 0 and not errands and (admitted := self._admit()):
+        while allowance > 0 and not auxiliary:
+            admitted = self._admit()
+            if admitted is None:
+                break
             allowance -= self._feed(admitted, allowance, work)
         for job in self.running:
-            job.load = len(self.running)
+            job.batch_size = len(self.running)
         return work
 
     def retire(self) -> None:
+        """Ends the cancelled jobs, and keeps or frees the caches of all that have ended."""
         # A copy, because other threads append.
-        for job in (job for job in list(self.waiting) if job.cancelled):
-            self.waiting.remove(job)
-            job.finish()
-        for job in self.running:
-            if job.cancelled and not job.done:
+        for job in list(self.waiting):
+            if job.output.cancelled:
+                self.waiting.remove(job)
                 job.finish()
-            if job.done:
+        for job in self.running:
+            if job.output.cancelled and not job.output.done:
+                job.finish()
+            if job.output.done:
                 self.drafted += job.drafted
                 self.accepted += job.accepted
-                self.prefixes.keep(job.owned)
+                self.prefixes.keep(job.live_lanes)
                 job.release()
-                self._full = False
-        self.running = [job for job in self.running if not job.done]
+                self._admission_paused = False
+        self.running = [job for job in self.running if not job.output.done]
+
+    def fail_all(self, error: Exception) -> None:
+        """Ends every waiting and running job with this error."""
+        while self.waiting:
+            self.waiting.popleft().finish(error)
+        for job in self.running:
+            job.finish(error)
 
     def _make_room(self) -> None:
         """Older jobs take memory from younger ones, so the oldest always gets on."""
@@ -81,7 +94,7 @@ class Scheduler:
                 self.waiting.appendleft(youngest)
                 self.preemptions += 1
                 # Until a job ends, one that is let in would only be preempted again.
-                self._full = True
+                self._admission_paused = True
             elif job.reuses_prefix:
                 # A prefix can hold on to more memory than the part that is used of it.
                 job.release()
@@ -89,19 +102,24 @@ class Scheduler:
             else:
                 self.running.pop().finish(_cannot_fit())
 
-    def _admit(self) -> Job | None:
-        while self.waiting and len(self.running) < self.max_batch and not (self._full and self.running):
+    def _admit(self) -> AnyJob | None:
+        """Starts the oldest waiting job, if the batch and the KV budget have room for it."""
+        while (
+            self.waiting
+            and len(self.running) < self.max_batch
+            and not (self._admission_paused and self.running)
+        ):
             job = self.waiting[0]
-            if job.cancelled:
+            if job.output.cancelled:
                 job.finish()
             else:
-                job.load = min(len(self.running) + len(self.waiting), self.max_batch)
+                job.batch_size = min(len(self.running) + len(self.waiting), self.max_batch)
                 job.advance()
-                self.recall.assign(job)
-            if not job.done:
+                self.logits_cache.assign(job)
+            if not job.output.done:
                 if self._reserve(job):
                     self.running.append(self.waiting.popleft())
-                    self._full = False
+                    self._admission_paused = False
                     return job
                 job.release()
                 if self.running:
@@ -110,8 +128,9 @@ class Scheduler:
             self.waiting.popleft()
         return None
 
-    def _reserve(self, job: Job) -> bool:
-        lanes = job.behind()
+    def _reserve(self, job: AnyJob) -> bool:
+        """Takes KV memory for the lanes that are fed next, from the prefix cache if need be."""
+        lanes = job.lanes_to_feed()
         for lane in lanes:
             if lane.cache is None and lane.origin is None:
                 self._reuse(job, lane)
@@ -119,40 +138,58 @@ class Scheduler:
                 if not self.prefixes.evict():
                     return False
         # Reuse can catch an origin up at once, and then it is its forks' turn.
-        return job.behind() == lanes or self._reserve(job)
+        return job.lanes_to_feed() == lanes or self._reserve(job)
 
-    def _feed(self, job: Job, allowance: int, work: list[Work]) -> int:
-        """Lanes go in order and each is finished before the next, so a lender is ahead of its borrower."""
+    def _feed(self, job: AnyJob, allowance: int, work: list[ScheduledFeed]) -> int:
+        """Adds a job's feeds to `work`, and returns how many tokens they hold.
+
+        Lanes go in order and each is finished before the next, so a lender is ahead of its borrower.
+        """
         used = 0
         idle: list[Lane] = []
-        for lane in job.behind():
+        for lane in job.lanes_to_feed():
             if used >= allowance:
                 break
-            if (self._reuse(job, lane) and not lane.reserve()) or lane.lender in idle or _waits(lane, work):
+            has_no_room = self._reuse(job, lane) and not lane.reserve()
+            if has_no_room or lane.lender in idle or _prefix_is_being_computed(lane, work):
                 idle.append(lane)
             elif lane.uncached:
-                work.append(Work(job, lane, lane.next_feed(allowance - used)))
+                work.append(ScheduledFeed(job, lane, lane.next_feed(allowance - used)))
                 used += len(work[-1].feed.tokens)
         return used
 
-    def _reuse(self, job: Job, lane: Lane) -> bool:
+    def _reuse(self, job: AnyJob, lane: Lane) -> bool:
         """Swaps the lane's cache for a fork of a longer one, if there is any."""
         least = lane.cached + WORTH_REUSING
         if lane.reusable < least:
             return False
-        donors = [*self.prefixes.entries[::-1], *(own for other in self.running for own in other.owned)]
-        offers = [(min(shared_length(lane, own), own.cached), own) for own in donors if own.cached >= least]
-        length, donor = max(offers, key=lambda offer: offer[0], default=(0, lane))
+        length, donor = self._longest_prefix(lane, least)
         if length < least:
             return False
         self.tokens_reused += length - lane.cached
         lane.adopt(donor, length)
         self.prefixes.touch(donor)
-        job.reuses_prefix |= donor not in job.owned
+        job.reuses_prefix |= donor not in job.live_lanes
         return True
 
+    def _longest_prefix(self, lane: Lane, least: int) -> tuple[int, Lane]:
+        """The most tokens that a finished or running lane can give this one, and which lane that is."""
+        others = self.prefixes.entries[::-1]
+        for job in self.running:
+            others += job.live_lanes
+        longest, donor = 0, lane
+        for other in others:
+            length = min(shared_length(lane, other), other.cached) if other.cached >= least else 0
+            if length > longest:
+                longest, donor = length, other
+        return longest, donor
 
-def _waits(lane: Lane, work: list[Work]) -> bool:
+
+def _tokens_to_feed(job: AnyJob) -> int:
+    return sum(lane.uncached for lane in job.lanes_to_feed())
+
+
+def _prefix_is_being_computed(lane: Lane, work: list[ScheduledFeed]) -> bool:
     least = lane.cached + WORTH_WAITING
     return lane.reusable >= least and any(shared_length(lane, other.lane) >= least for other in work)
 

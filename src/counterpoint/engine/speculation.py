@@ -20,12 +20,12 @@ CACHE_ROWS = 0.4
 RULE_ROWS = 0.7
 
 
-def break_even(lanes: Sequence[Lane], load: int) -> float:
-    """The chance above which a guess saves more than its rows cost, with `load` texts sharing a pass."""
+def break_even(lanes: Sequence[Lane], batch_size: int) -> float:
+    """The chance above which a guess saves more than its rows cost, when that many texts share a pass."""
     runner = lanes[0].runner
     rows = sum(lane.runner is runner for lane in lanes)
     fixed = CPU_PASS_ROWS if runner.device.type == "cpu" else ACCELERATOR_PASS_ROWS
-    return (rows + RULE_ROWS) / (fixed / load + rows * (1 + CACHE_ROWS))
+    return (rows + RULE_ROWS) / (fixed / batch_size + rows * (1 + CACHE_ROWS))
 
 
 class Odds:
@@ -39,12 +39,15 @@ class Odds:
         return self._hits[kind] / self._trials[kind]
 
     def note(self, kind: int, hit: bool) -> None:
+        """Counts one guess of that kind."""
         self._hits[kind] += hit
         self._trials[kind] += 1
 
 
 @dataclass
 class Draft:
+    """The guessed next tokens."""
+
     tokens: list[int] = field(default_factory=list)
     rival_rows: list[Output] = field(default_factory=list)
     """The second branch's outputs for the first positions, if drafting computed them."""
@@ -57,6 +60,7 @@ class Drafter:
     """Guesses nothing."""
 
     def propose(self, limit: int, break_even: float) -> Proposal:
+        """Returns at most `limit` tokens, each likelier than `break_even` to be kept. It may run a model."""
         yield from ()
         return Draft()
 
@@ -98,7 +102,8 @@ class NgramDrafter(Drafter):
 
     def _guess(self, text: list[int]) -> tuple[int, int]:
         for length in range(min(self.LONGEST, len(text)), 0, -1):
-            if (token := self._followers.get(tuple(text[-length:]))) is not None:
+            token = self._followers.get(tuple(text[-length:]))
+            if token is not None:
                 return length, token
         return 0, 0
 
@@ -131,10 +136,10 @@ class RivalDrafter(Drafter):
             chance * self.TYPICAL_CHANCE >= break_even + (1 - chance) * self._relative_cost
         ):
             yield [self._rival.ask()]
-            draft.rival_rows.append(output := self._rival.take())
-            confidence, token = (
-                output.logits[0, : self._vocabulary_size].float().softmax(-1).nan_to_num().max(-1)
-            )
+            output = self._rival.take()
+            draft.rival_rows.append(output)
+            probabilities = output.logits[0, : self._vocabulary_size].float().softmax(-1)
+            confidence, token = probabilities.nan_to_num().max(-1)
             kind = min(int(confidence * len(self.PRIORS)), len(self.PRIORS) - 1)
             self._guesses.append((kind, int(token)))
             chance *= self._odds[kind]

@@ -8,8 +8,8 @@ from string import ascii_uppercase
 from counterpoint.datasets.rows import Row
 from counterpoint.errors import InputError
 from counterpoint.evaluation.config import AnswerStyle, Prompting
-from counterpoint.prompts.templates import Template, find_template
-from counterpoint.request import Query, Request
+from counterpoint.prompts.templates import find_template
+from counterpoint.request import Query, Request, Template
 
 BY_TEXT = Template("{context}\nQuestion: {question}\nAnswer:", "Question: {question}\nAnswer:")
 BY_LETTER = Template("{context}\n{question}\nAnswer:", "{question}\nAnswer:")

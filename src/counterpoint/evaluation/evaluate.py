@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from counterpoint.backends.registry import backend_of
 from counterpoint.batch.cluster import Cluster
 from counterpoint.errors import InputError
 from counterpoint.evaluation.config import Evaluation, System
@@ -20,7 +21,6 @@ from counterpoint.evaluation.systems import Stage, by_models, in_loading_order
 from counterpoint.evaluation.tasks import MAX_TOKENS, Task
 from counterpoint.models.hub import locate, read_config
 from counterpoint.models.loading import choose_device
-from counterpoint.scale.vllm.support import no_scoring
 
 
 def evaluate(
@@ -41,8 +41,8 @@ def evaluate(
         _check_names(tasks)
         check_comparison([task.dataset for task in tasks], comparison)
         scored = any(task.dataset.task not in MAX_TOKENS for task in tasks)
-        if scored and any(system.loading.get("backend") == "vllm" for system in systems):
-            raise no_scoring()
+        if scored and not all(backend_of(system.loading).can_score for system in systems):
+            raise InputError("This backend does no scoring of given text. Use the default backend.")
         measures = {task.dataset: measures_of(task, evaluation.scorers) for task in tasks}
         evaluation = _with_scorers_for(measures, evaluation)
 

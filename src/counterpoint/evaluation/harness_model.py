@@ -16,7 +16,7 @@ from counterpoint.evaluation.windows import DEFAULT_WINDOW, rolling_windows
 from counterpoint.llm import LLM
 from counterpoint.methods import Method, parse_method
 from counterpoint.options import DecodingOptions
-from counterpoint.planning.planner import needs_context, outline_branches
+from counterpoint.planning.checks import needs_context, outline_branches
 from counterpoint.prompts.context import RequestContext
 from counterpoint.prompts.encoder import TextEncoder
 from counterpoint.request import Query, Request, TokenPrompt, TokenQuery
@@ -60,8 +60,8 @@ class CounterpointLM(TemplateLM):  # type: ignore[misc]
             )
         self.max_length = llm.prepare(self._method) or DEFAULT_WINDOW
         self.tokenizer: Any = llm.tokenizer
-        self._encoder = TextEncoder(self.tokenizer, has_encoder=llm.has_encoder)
-        self.backend = "seq2seq" if llm.has_encoder else "causal"
+        self._encoder = TextEncoder(self.tokenizer, has_encoder=llm.info.has_encoder)
+        self.backend = "seq2seq" if llm.info.has_encoder else "causal"
 
     @property
     def eot_token_id(self) -> int:
@@ -163,7 +163,7 @@ class CounterpointLM(TemplateLM):  # type: ignore[misc]
             # One seed for all would give every repeat of a prompt the same sample.
             options["seed"] = int(digest([seed, prompt, repeats[prompt]]), 16)
             repeats[prompt] += 1
-            if options["max_tokens"] >= self.max_length and not self._llm.has_encoder:
+            if options["max_tokens"] >= self.max_length and not self._llm.info.has_encoder:
                 raise InputError(
                     f"An answer may take {options['max_tokens']} tokens, and the window holds "
                     f"{self.max_length} with the prompt. Set max_tokens lower."
@@ -193,7 +193,7 @@ class CounterpointLM(TemplateLM):  # type: ignore[misc]
 
     def _room(self, answer_tokens: int) -> int:
         """How many tokens a prompt may have."""
-        return self.max_length if self._llm.has_encoder else max(self.max_length - answer_tokens, 1)
+        return self.max_length if self._llm.info.has_encoder else max(self.max_length - answer_tokens, 1)
 
     def _cut(self, request: Request, room: int) -> Request:
         """The request with only the last `room` tokens of its prompt, with and without the context."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from counterpoint.backends.vllm.launch import loading_for
+from counterpoint.backends.registry import backend_of, loading_for
 from counterpoint.batch.cluster import Answer, Assignment, Cluster
 from counterpoint.batch.identity import digest, method_identity, model_identity, weights_identity
 from counterpoint.errors import InputError
@@ -20,7 +20,7 @@ from counterpoint.llm import LLM
 from counterpoint.methods import LGCD, load_methods, parse_method
 from counterpoint.methods.combined import parts_of
 from counterpoint.methods.released import released_spec, with_released_defaults
-from counterpoint.planning.planner import outline_branches
+from counterpoint.planning.checks import outline_branches
 
 # Drafts would make methods ask different things of one text, and most of a batch only waits for its leaders.
 TOGETHER: dict[str, Any] = {
@@ -146,7 +146,7 @@ class Stage:
 
     def _arguments(self, system: System) -> tuple[str, dict[str, Any]]:
         model, loading = system.model, loading_for([system.method], system.loading)
-        if self.together and loading.get("backend") != "vllm":
+        if self.together and backend_of(loading).has_logits_cache:
             loading = TOGETHER | loading
         if system.merge:
             name = file_name(system.merge.method, {**identity(system), "method": None})

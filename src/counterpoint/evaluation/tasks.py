@@ -10,7 +10,7 @@ from counterpoint.evaluation.choices import ExamplePool, choice_query
 from counterpoint.evaluation.config import DataSettings, Prompting, System
 from counterpoint.evaluation.runs import Dataset
 from counterpoint.methods import Combined, Method, Plain, parse_method
-from counterpoint.planning.planner import check_request, check_scores, needs_context, outline_branches
+from counterpoint.planning.checks import check_request, check_scores, needs_context, outline_branches
 from counterpoint.prompts.context import RequestContext
 from counterpoint.prompts.templates import find_template
 from counterpoint.request import Query, Request

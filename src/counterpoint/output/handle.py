@@ -1,29 +1,46 @@
-"""A text being written, as its reader sees it."""
+"""The caller's end of a job: where its pieces, its result or its error arrive."""
 
 from collections import deque
-from collections.abc import Sequence
+from typing import Generic, TypeVar
 
 from counterpoint.completion import Completion, Piece
-from counterpoint.engine.base import Task
-from counterpoint.output.transcript import Brief, Transcript
-from counterpoint.sampling.sampler import Sampler
+from counterpoint.output.spec import GenerationSpec
+
+R = TypeVar("R")
 
 
-class Writing(Task):
-    def __init__(self, prompt: Sequence[int], brief: Brief) -> None:
-        self.brief = brief
-        self.prompt = tuple(prompt)
-        self.sampler = Sampler(brief.options, brief.eos, len(self.prompt), brief.sample_index, brief.grammar)
+class OutputHandle(Generic[R]):
+    """The engine fills it in. The caller reads it, and sets `cancelled` to give up."""
+
+    def __init__(self) -> None:
+        self.result: R | None = None
+        self.error: Exception | None = None
+        self.done = False
+        self.cancelled = False
+
+    def finish(self, error: Exception | None = None) -> None:
+        """Marks the job as ended, with its `result` or with an error."""
+        self.error = error
+        self.done = True
+
+    def outcome(self) -> R | Exception:
+        """The result of a job that ran to its end, or the error that stopped it."""
+        outcome = self.error or self.result
+        assert outcome is not None
+        return outcome
+
+
+class TextHandle(OutputHandle[Completion]):
+    """The handle of a job that writes text. If it is `streamed`, pieces wait in it until they are read."""
+
+    def __init__(self, spec: GenerationSpec, streamed: bool) -> None:
+        super().__init__()
+        self.spec = spec
         self.pieces: deque[Piece] = deque()
-        self.completion: Completion | None = None
+        self._streamed = streamed
 
-    def _new_transcript(self) -> Transcript:
-        return Transcript(self.brief, self.sampler.stop_tokens)
-
-    def _publish(self, piece: Piece, transcript: Transcript) -> None:
-        self._hand_over(piece, transcript.completion() if transcript.finish_reason else None)
-
-    def _hand_over(self, piece: Piece, completion: Completion | None) -> None:
-        self.completion = piece.completion = completion
-        if self.brief.streamed:
+    def publish(self, piece: Piece, completion: Completion | None) -> None:
+        """Hands over the next piece. The last one comes with the whole completion."""
+        self.result = piece.completion = completion
+        if self._streamed:
             self.pieces.append(piece)

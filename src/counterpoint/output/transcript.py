@@ -1,50 +1,20 @@
-"""One answer as it grows: its tokens, its text, its notes, and whether it has ended."""
+"""One answer as it grows: its tokens, its text, and whether it has ended."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from counterpoint.completion import Completion, FinishReason, Piece, TokenLogprobs, TraceStep, Usage
-from counterpoint.methods import Method
-from counterpoint.options import DecodingOptions
-from counterpoint.output.detokenizer import Detokenizer, TokenTexts
-from counterpoint.output.reasoning import Phase, ReasoningSplitter
+from counterpoint.completion import Completion, FinishReason, Piece, TokenLogprobs, TraceStep
+from counterpoint.output.detokenizer import Detokenizer
+from counterpoint.output.reasoning import ReasoningSplitter
+from counterpoint.output.spec import GenerationSpec
 from counterpoint.output.stops import SpecialTokenStops, StopFinder
-from counterpoint.prompts.omissions import Omissions
-from counterpoint.sampling.grammar import Grammar
 
 
 @dataclass(frozen=True)
-class Brief:
-    """What a decoding job is to write, apart from its lanes."""
-
-    method: Method
-    options: DecodingOptions
-    max_tokens: int
-    """The option, or less if a window ends first."""
-    eos: tuple[int, ...]
-    vocabulary_size: int
-    texts: TokenTexts
-    continues_text: bool
-    phase: Phase
-    usage: Usage
-    streamed: bool
-    speculation: bool
-    """Whether to draft tokens, and to skip a second model where it has no say."""
-    notes: tuple[str, ...] = ()
-    sample_index: int = 0
-    grammar: Grammar | None = None
-    omissions: Omissions | None = None
-    """Set if the answer is to be cited."""
-    decoder_start: Sequence[int] = ()
-    """Set if the prompt goes to an encoder."""
-
-
-@dataclass(frozen=True)
-class Choice:
-    """A chosen token, and what was noted about it."""
+class ChosenToken:
+    """A token, and what was recorded about its choice."""
 
     token: int
     gate: bool | None = None
@@ -53,13 +23,15 @@ class Choice:
 
 
 class Transcript:
-    def __init__(self, brief: Brief, stop_tokens: tuple[int, ...]) -> None:
-        self._brief = brief
+    """Turns chosen tokens into pieces of text, and at the end into a `Completion`."""
+
+    def __init__(self, spec: GenerationSpec, stop_tokens: tuple[int, ...]) -> None:
+        self._spec = spec
         self._stop_tokens = stop_tokens
-        self._detokenizer = Detokenizer(brief.texts, brief.continues_text)
-        self._splitter = ReasoningSplitter(brief.phase)
-        self._special = SpecialTokenStops(brief.options.stop, brief.texts.silent)
-        self._stops = StopFinder(self._special.stops, brief.options.first_line)
+        self._detokenizer = Detokenizer(spec.texts, spec.continues_text)
+        self._splitter = ReasoningSplitter(spec.phase)
+        self._special = SpecialTokenStops(spec.options.stop, spec.texts.silent)
+        self._stops = StopFinder(self._special.stops, spec.options.first_line)
         self._pieces: list[Piece] = []
         self._gates_opened: int | None = None
         self.finish_reason: FinishReason | None = None
@@ -68,34 +40,39 @@ class Transcript:
         return len(self._pieces)
 
     def fork(self) -> Transcript:
+        """A copy that grows separately, as a beam does."""
         twin = copy.copy(self)
         for name in ("_detokenizer", "_splitter", "_stops", "_pieces"):
             setattr(twin, name, copy.copy(getattr(self, name)))
         return twin
 
-    def add(self, choice: Choice) -> Piece:
-        count = len(self) + 1
-        stopped = choice.token in self._stop_tokens
-        decoded = "" if stopped else self._detokenizer.add(choice.token)
-        reasoning, answer = self._splitter.add(decoded or self._special.placeholders.get(choice.token, ""))
-        last = stopped or count >= self._brief.max_tokens
-        if last:
+    def add(self, chosen: ChosenToken) -> Piece:
+        """Appends a token, and returns the text that is now certain. It may set `finish_reason`."""
+        token, count = chosen.token, len(self) + 1
+        is_stop_token = token in self._stop_tokens
+        is_last = is_stop_token or count >= self._spec.max_tokens
+
+        decoded = placeholder = ""
+        if not is_stop_token:
+            decoded, placeholder = self._detokenizer.add(token), self._special.placeholders.get(token, "")
+        reasoning, answer = self._splitter.add(decoded + placeholder)
+        if is_last:
             held_reasoning, held_answer = self._splitter.flush()
             reasoning, answer = reasoning + held_reasoning, answer + held_answer
-        text = self._stops.add(answer, active=count > self._brief.options.min_tokens)
-        if last or self._stops.found:
-            self.finish_reason = "stop" if stopped or self._stops.found else "length"
+        text = self._stops.add(answer, active=count > self._spec.options.min_tokens)
+        if is_last or self._stops.found:
+            self.finish_reason = "stop" if is_stop_token or self._stops.found else "length"
             text += self._stops.flush()
 
         piece = Piece(self._special.hide(text))
-        piece.reasoning, piece.token_ids = self._special.hide(reasoning), (choice.token,)
-        if choice.trace:
-            silent = stopped or choice.token in self._brief.texts.silent
-            piece.trace = (choice.trace if silent else replace(choice.trace, text=decoded),)
-        if choice.logprobs:
-            piece.logprobs = (choice.logprobs,)
-        if choice.gate is not None:
-            self._gates_opened = (self._gates_opened or 0) + choice.gate
+        piece.reasoning, piece.token_ids = self._special.hide(reasoning), (token,)
+        if chosen.trace:
+            writes_nothing = is_stop_token or token in self._spec.texts.silent
+            piece.trace = (chosen.trace if writes_nothing else replace(chosen.trace, text=decoded),)
+        if chosen.logprobs:
+            piece.logprobs = (chosen.logprobs,)
+        if chosen.gate is not None:
+            self._gates_opened = (self._gates_opened or 0) + chosen.gate
         self._pieces.append(piece)
         return piece
 
@@ -108,19 +85,21 @@ class Transcript:
         piece.logprobs = tuple(entry for part in self._pieces for entry in part.logprobs)
         return piece
 
-    def completion(self) -> Completion:
-        assert self.finish_reason is not None
-        brief, whole = self._brief, self.whole()
-        total = brief.usage.prompt_tokens + len(self)
+    def completion(self) -> Completion | None:
+        """The whole result, or `None` while the answer goes on."""
+        if self.finish_reason is None:
+            return None
+        spec, whole = self._spec, self.whole()
+        total = spec.usage.prompt_tokens + len(self)
         return Completion(
             text=whole.text,
             token_ids=list(whole.token_ids),
             finish_reason=self.finish_reason,
-            method=str(brief.method),
-            usage=replace(brief.usage, completion_tokens=len(self), total_tokens=total),
+            method=str(spec.method),
+            usage=replace(spec.usage, completion_tokens=len(self), total_tokens=total),
             reasoning=whole.reasoning or None,
-            trace=list(whole.trace) if brief.options.trace else None,
-            logprobs=None if brief.options.logprobs is None else list(whole.logprobs),
+            trace=list(whole.trace) if spec.options.trace else None,
+            logprobs=None if spec.options.logprobs is None else list(whole.logprobs),
             gate_rate=None if self._gates_opened is None else self._gates_opened / len(self),
-            notes=brief.notes,
+            notes=spec.notes,
         )

@@ -8,9 +8,8 @@ from transformers import PreTrainedTokenizerBase
 from counterpoint.errors import InputError, first_line
 from counterpoint.prompts.context import RequestContext
 from counterpoint.prompts.encoder import TextEncoder
-from counterpoint.prompts.messages import Message
-from counterpoint.prompts.templates import CHAT_QUESTION, Template, find_template
-from counterpoint.request import Request, TokenPrompt
+from counterpoint.prompts.templates import CHAT_QUESTION, find_template
+from counterpoint.request import Message, Request, Template, TokenPrompt
 
 RESERVED_TEMPLATE_ARGUMENTS = ("tokenize", "add_generation_prompt", "conversation", "messages", "return_dict")
 

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from counterpoint.prompts.inline import SEPARATOR, Passage, find_passages, has_text, in_place, with_passages
-from counterpoint.prompts.messages import Message, text_messages
-from counterpoint.request import Request
+from counterpoint.prompts.messages import text_messages
+from counterpoint.request import Message, Request
 
 
 class DocumentPart(NamedTuple):

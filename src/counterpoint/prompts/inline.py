@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from counterpoint.errors import InputError
-from counterpoint.prompts.messages import Message
+from counterpoint.request import Message
 
 Delimiters = tuple[str, str]
 
@@ -53,16 +53,6 @@ def read_delimiters(text: str) -> Delimiters:
             f"Write the context's delimiters around three dots, as '<docs>...</docs>', not {text!r}."
         )
     return opener, closer
-
-
-def check_delimiters(pairs: object) -> None:
-    """Refuse anything but a list of pairs of strings, in which each first string is not empty."""
-
-    def is_pair(pair: object) -> bool:
-        return isinstance(pair, list | tuple) and list(map(type, pair)) == [str, str] and pair[0] != ""
-
-    if not isinstance(pairs, list | tuple) or not all(map(is_pair, pairs)):
-        raise InputError('context_between must be a list of pairs, such as [("<context>", "</context>")].')
 
 
 def has_text(text: str, start: int, end: int) -> bool:

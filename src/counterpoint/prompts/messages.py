@@ -1,11 +1,9 @@
 """Conversations, in the form that OpenAI's API and chat templates share."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from counterpoint.errors import InputError
-
-Message = Mapping[str, Any]
+from counterpoint.request import Message
 
 
 def text_messages(messages: Sequence[Message]) -> list[Message]:

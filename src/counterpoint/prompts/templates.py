@@ -1,42 +1,13 @@
 """Prompt templates: the wording around a question and its context."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from counterpoint.errors import InputError
+from counterpoint.request import PLACEHOLDER, Template
 
 # In a template given as text, it stands between the prompts with and without the context.
 SEPARATOR = "‖"
-_PLACEHOLDER = re.compile(r"\{(context|question|topic)\}")
-
-
-@dataclass(frozen=True)
-class Template:
-    """A prompt with `{context}` and the same without it. `{question}` and `{topic}` may stand in both."""
-
-    with_context: str
-    without_context: str
-    summary: bool = False
-    """Whether it asks for a summary, which sets AdaCAD's default floor."""
-    for_chat: "Template | None" = None
-    """The wording of the user's turn under a chat template, if that differs."""
-
-    def __post_init__(self) -> None:
-        if "{context}" not in self.with_context or "{context}" in self.without_context:
-            raise InputError("A template needs {context} in its first prompt, and not in its second.")
-
-    def uses(self, field: str) -> bool:
-        """Whether either prompt has the placeholder of this field."""
-        return f"{{{field}}}" in self.with_context + self.without_context
-
-    def fill(self, values: Mapping[str, str]) -> str:
-        """Return the prompt for these `values`, which is the second one if their context is empty.
-
-        Braces inside the values stay text.
-        """
-        wording = self.with_context if values["context"] else self.without_context
-        return _PLACEHOLDER.sub(lambda match: values[match[1]], wording)
 
 
 def _summary(instruction: str) -> Template:
@@ -76,7 +47,7 @@ def find_template(template: str | Template | None) -> Template:
         return TEMPLATES["qa"]
     if isinstance(template, str) and template in TEMPLATES:
         return TEMPLATES[template]
-    if not isinstance(template, str) or not _PLACEHOLDER.search(template):
+    if not isinstance(template, str) or not PLACEHOLDER.search(template):
         raise InputError(
             f"Unknown template {template!r:.80}. Use {', '.join(TEMPLATES)}, or your own text with "
             "{context} or {question} in it."
@@ -88,5 +59,5 @@ def find_template(template: str | Template | None) -> Template:
         return Template(with_context, without_context)
     # The context's line goes with it, unless that line holds the question or the topic too.
     lines = template.splitlines(keepends=True)
-    bare = "".join(line for line in lines if set(_PLACEHOLDER.findall(line)) != {"context"})
+    bare = "".join(line for line in lines if set(PLACEHOLDER.findall(line)) != {"context"})
     return Template(template, bare.replace("{context}", "").lstrip())

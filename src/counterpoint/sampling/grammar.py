@@ -33,9 +33,11 @@ class Grammar:
         self._read: list[int] = []
 
     def fork(self) -> Grammar:
+        """A copy for another text, made before any token is read."""
         return Grammar(self._matcher.deep_copy(), self._eos)
 
     def banned(self, written: Sequence[int]) -> Tensor:
+        """The ids that cannot follow these tokens."""
         kept = min(len(written), len(self._read))
         while self._read[:kept] != written[:kept]:
             kept -= 1
@@ -67,10 +69,12 @@ class Grammars:
 
     @property
     def available(self) -> bool:
+        """Whether this tokenizer can be held to a grammar."""
         return isinstance(self._tokenizer, PreTrainedTokenizerFast) and bool(self._eos)
 
     @cached_property
     def vocabulary(self) -> LLTokenizer:
+        """llguidance's view of the tokenizer, which takes a moment to build."""
         with needing_extra("server", "response_format"):
             from llguidance.hf import from_tokenizer
         if not self.available:
@@ -99,7 +103,7 @@ class Grammars:
         return Grammar(matcher, self._eos)
 
     def token_bytes(self, token: int) -> bytes | None:
-        """`None` where the tokenizer does not tell."""
+        """A token's exact bytes, or `None` where the tokenizer does not tell."""
         return self.vocabulary.decode_bytes([token]) if self._knows_bytes else None
 
     @cached_property
@@ -121,6 +125,7 @@ class Grammars:
 
 
 def format_as_lark(response_format: Mapping[str, Any]) -> str:
+    """The Lark grammar of a `response_format`."""
     match response_format:
         case {"type": "json_object"}:
             return f"start: {schema_as_lark({'type': 'object'})}"
@@ -135,6 +140,7 @@ def format_as_lark(response_format: Mapping[str, Any]) -> str:
 
 
 def schema_as_lark(schema: Mapping[str, Any]) -> str:
+    """A Lark expression for the JSON texts that fit a schema."""
     return f"%json {json.dumps({**schema, 'x-guidance': JSON_LAYOUT})}"
 
 

@@ -15,7 +15,7 @@ from counterpoint.sampling.grammar import Grammar
 
 
 class Sampler:
-    """`seen` is always the main branch's tokens: its prompt, and what has been written."""
+    """Chooses the tokens of one text. `seen` is always the main branch's prompt, and the answer so far."""
 
     def __init__(
         self,
@@ -30,8 +30,8 @@ class Sampler:
         self._grammar = grammar
         self.eos = () if options.ignore_eos else tuple(model_eos)
         self.stop_tokens = tuple({*self.eos, *options.stop_token_ids})
-        seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
-        self._key = (seed, sample_index)
+        self.seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
+        self.sample_index = sample_index
         self.samples = options.temperature > 0
         self._counts = bool(options.presence_penalty or options.frequency_penalty)
         self.penalises = options.repetition_penalty != 1 or self._counts or bool(options.logit_bias)
@@ -48,6 +48,7 @@ class Sampler:
             self._filters.append(MinPLogitsWarper(options.min_p))
 
     def banned(self, position: int, seen: Sequence[int]) -> Tensor:
+        """The ids that cannot be written at this position of the answer."""
         bans = [self._always_banned]
         if position < self.options.min_tokens:
             bans.append(torch.tensor(self.stop_tokens, dtype=torch.long))
@@ -58,12 +59,14 @@ class Sampler:
     def penalise(self, scores: Tensor, logits: Tensor, seen: Sequence[int]) -> Tensor:
         """Adds the penalties and the logit bias to one row."""
         options, device = self.options, scores.device
-        if (penalty := options.repetition_penalty) != 1:
+        penalty = options.repetition_penalty
+        if penalty != 1:
             # The change that transformers' penalty makes to the main branch's raw logits.
             tokens = upload(torch.tensor([token for token in set(seen) if token < len(logits)]), device)
             raw = logits[tokens].float().nan_to_num(neginf=0.0)
             scores = scores.index_add(0, tokens, torch.where(raw < 0, raw * penalty, raw / penalty) - raw)
-        if self._counts and (written := seen[self._prompt_length :]):
+        written = seen[self._prompt_length :] if self._counts else ()
+        if written:
             tokens, counts = torch.tensor(written).unique(return_counts=True)
             losses = options.presence_penalty + options.frequency_penalty * counts
             scores = scores.index_add(0, upload(tokens, device), upload(-losses, device))
@@ -72,7 +75,7 @@ class Sampler:
         return scores
 
     def draw(self, scores: Tensor, position: int) -> Tensor:
-        """`scores` is one row. The noise depends on the seed and the position, never on the batch."""
+        """Draws a token from one row. The noise depends on the seed and the position, never on the batch."""
         if not self.samples:
             return scores.argmax()
         # Shifted first, so that a tiny temperature cannot overflow.
@@ -80,7 +83,7 @@ class Sampler:
         for keep in self._filters:
             tempered = keep(None, tempered)
         # The Gumbel-max trick: rounding in the scores changes the token only at a near-tie.
-        key = np.random.SeedSequence(self._key[0], spawn_key=(self._key[1], position))
+        key = np.random.SeedSequence(self.seed, spawn_key=(self.sample_index, position))
         waits = torch.from_numpy(np.random.default_rng(key).standard_exponential(len(scores)))
         noisy: Tensor = tempered[0] - upload(waits.log().float(), scores.device)
         return noisy.argmax()

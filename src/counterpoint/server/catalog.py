@@ -15,7 +15,7 @@ from counterpoint.errors import InputError
 from counterpoint.llm import LLM
 from counterpoint.methods import CD, LGCD, AdaCAD, Combined, Method, Plain, known_methods, parse_method
 from counterpoint.methods.base import AdapterFolder, ExtractedFrom
-from counterpoint.planning.planner import needs_context, outline_branches
+from counterpoint.planning.checks import needs_context, outline_branches
 from counterpoint.server.errors import ApiError
 from counterpoint.server.settings import Settings
 

@@ -8,8 +8,7 @@ from pydantic import Field
 
 from counterpoint.errors import PromptTooLongError
 from counterpoint.options import TokenId
-from counterpoint.prompts.templates import Template
-from counterpoint.request import Request, TokenPrompt
+from counterpoint.request import Request, Template, TokenPrompt
 from counterpoint.server.body import Count, List, RequestBody, TopTokens
 from counterpoint.server.choices import ChoiceDelta, ChoiceReader
 from counterpoint.server.errors import ApiError, refusal

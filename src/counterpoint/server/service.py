@@ -12,8 +12,8 @@ from counterpoint.errors import GenerationError
 from counterpoint.llm import LLM
 from counterpoint.methods import Method
 from counterpoint.options import DecodingOptions, read_options
-from counterpoint.output.async_stream import AsyncStream
 from counterpoint.output.detokenizer import TokenTexts
+from counterpoint.output.stream import AsyncStream
 from counterpoint.prompts.context import RequestContext
 from counterpoint.prompts.inline import STOCK_DELIMITERS
 from counterpoint.request import PRIVATE, Request, TokenPrompt

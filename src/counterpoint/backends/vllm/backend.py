@@ -1,43 +1,78 @@
-"""Plans requests for vLLM, and puts the backend together."""
+"""The backend that runs a request's two branches as a pair of requests on vLLM."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+from transformers import PreTrainedTokenizerBase
 
 from counterpoint.backends.base import Backend, RunnerChoice, Stats
-from counterpoint.backends.vllm.engine import PairedWriting, VllmEngine
-from counterpoint.backends.vllm.links import Link
-from counterpoint.backends.vllm.store import VllmLibrary, WeightlessCard
+from counterpoint.backends.vllm.engine import VllmEngine, VllmJob
+from counterpoint.backends.vllm.launch import start_vllm
+from counterpoint.backends.vllm.model import VllmModel
+from counterpoint.config import EngineConfig
 from counterpoint.errors import InputError
 from counterpoint.methods import Branch, Method
+from counterpoint.methods.base import needs_hidden_states
 from counterpoint.methods.registry import has_spec, method_sources
-from counterpoint.models.hub import locate
-from counterpoint.models.info import ModelInfo, Origin
 from counterpoint.options import DecodingOptions
-from counterpoint.output.transcript import Brief
-from counterpoint.planning.planner import Cast, Planner, Prompts
-from counterpoint.scale.vllm.messages import Lora, Pool, Reader
-from counterpoint.scale.vllm.support import SUPPORTED, check_method, no_scoring
+from counterpoint.planning.checks import outline_branches
+from counterpoint.planning.plan import GenerationPlan, Plan, ScoringPlan
+from counterpoint.scale.vllm.messages import KVCacheSize, VocabularySpec
+from counterpoint.scale.vllm.support import SUPPORTED
+
+if TYPE_CHECKING:
+    from counterpoint.backends.vllm.links import Link
 
 
-class VllmPlanner(Planner[ModelInfo, Lora]):
-    def __init__(self, library: VllmLibrary, engine: VllmEngine, pool: Pool) -> None:
-        super().__init__(library, speculation=False)
-        self._engine, self._pool = engine, pool
-        self._taught: dict[str, bytes] = {}
+class VllmBackend(Backend):
+    """Runs the methods that have at most two branches of one model. It does not score, cite or search."""
 
-    def scoring(self, *_: object) -> NoReturn:
-        raise no_scoring()
+    can_score = False
+    has_logits_cache = False
+    engine: VllmEngine
+    main: VllmModel
 
-    @property
-    def memory_limit(self) -> float:
-        return self._pool.usable_bytes
+    def __init__(self, link: Link) -> None:
+        """`link` leads to a vLLM that was started with our scheduler and worker."""
+        self.engine = VllmEngine(link)
+        self.main = main = VllmModel(self.engine)
+        vocabulary = VocabularySpec(
+            tokenizer=main.tokenizer_origin.name,
+            revision=main.tokenizer_origin.revision,
+            trust_remote_code=main.trust_remote_code,
+            size=main.info.vocabulary_size,
+            eos=list(main.info.eos),
+        )
+        self._cache_size = KVCacheSize(**link.call_workers("counterpoint_attach", asdict(vocabulary)))
+        self._sources_sent: dict[str, bytes] = {}
 
-    def _memory(self, cast: Cast[ModelInfo, Lora], prompts: Prompts, new_tokens: int, forks: int) -> int:
-        return sum(self._pool.bytes_for(len(prompt) + new_tokens) for prompt in prompts)
+    @classmethod
+    def start(cls, model: object, tokenizer: PreTrainedTokenizerBase | None, config: EngineConfig) -> Self:
+        return cls(start_vllm(model, tokenizer, config))
 
-    def _check_runs(self, method: Method, branches: Sequence[Branch], options: DecodingOptions) -> None:
-        check_method(method, branches)
+    @classmethod
+    def arguments_for(cls, methods: Sequence[Method], arguments: Mapping[str, Any]) -> dict[str, Any]:
+        uses_adapter = False
+        for method in methods:
+            branches = outline_branches(method)
+            _check_method(method, branches)
+            uses_adapter |= any(branch.adapter for branch in branches)
+        if not uses_adapter:
+            return dict(arguments)
+        return {**arguments, "engine_args": {"enable_lora": True, **arguments.get("engine_args", {})}}
+
+    def second_model(self, name: str) -> NoReturn:
+        raise InputError(f"vLLM runs one model, so it cannot also run {name}. Use the default backend.")
+
+    def check_supported(
+        self, method: Method, branches: Sequence[Branch], options: DecodingOptions, scoring: bool
+    ) -> None:
+        if scoring:
+            raise _cannot_score()
+        _check_method(method, branches)
         if options.beams > 1:
             raise InputError("vLLM cannot run beams under a method. Use the default backend, or drop beams.")
         if options.cite:
@@ -47,49 +82,60 @@ class VllmPlanner(Planner[ModelInfo, Lora]):
                 f"vLLM's workers find a method by its name, and {type(method).__name__} is not known by "
                 "one. Put it in a file for load_methods, or install it as a plugin."
             )
-        if (sources := method_sources()) != self._taught:
-            with self._engine.lock:
-                self._engine.link.call_workers("counterpoint_learn", sources)
-            self._taught = sources
 
-    def _job(self, cast: Cast[ModelInfo, Lora], prompts: Prompts, brief: Brief) -> PairedWriting:
-        return PairedWriting(prompts, cast.weights[-1].variant, brief, cast.cache_salt)
+    @property
+    def kv_limit(self) -> float:
+        return self._cache_size.usable_bytes
 
+    def kv_bytes_needed(self, plan: Plan, new_tokens: int, forks: int) -> int:
+        return sum(self._cache_size.bytes_for(len(branch.prompt) + new_tokens) for branch in plan.branches)
 
-class VllmBackend(Backend):
-    engine: VllmEngine
+    def generation_job(self, planned: GenerationPlan, streamed: bool) -> VllmJob:
+        # The workers must know any method that the user has loaded from a file since the last request.
+        sources = method_sources()
+        if sources != self._sources_sent:
+            with self.engine.lock:
+                self.engine.link.call_workers("counterpoint_learn", sources)
+            self._sources_sent = sources
+        return VllmJob(planned, streamed)
 
-    def __init__(self, link: Link) -> None:
-        model = link.config.model_config
-        trusted, tokenizer = (
-            model.trust_remote_code,
-            Origin(locate(model.tokenizer), model.tokenizer_revision),
-        )
-        card = WeightlessCard(
-            Origin(locate(model.model), model.revision), tokenizer, model.max_model_len, trusted
-        )
-        reader = Reader(tokenizer.name, tokenizer.revision, trusted, card.vocabulary_size, list(card.eos))
-        self._pool = Pool(**link.call_workers("counterpoint_attach", asdict(reader)))
-        self.engine = VllmEngine(link)
-        self.library = library = VllmLibrary(card, trusted, self.engine)
-        self.planner = VllmPlanner(library, self.engine, self._pool)
+    def scoring_job(self, planned: ScoringPlan) -> NoReturn:
+        raise _cannot_score()
 
     def runners(self) -> dict[str, RunnerChoice]:
-        return {self.library.main.name: RunnerChoice("vllm", f"vLLM {SUPPORTED}, with paired requests")}
+        return {self.main.info.name: RunnerChoice("vllm", f"vLLM {SUPPORTED}, with paired requests")}
 
     def stats(self) -> Stats:
-        jobs, work, limit = list(self.engine.sent.values()), self.engine.work, self._pool.usable_bytes
+        jobs, counts = list(self.engine.sent.values()), self.engine.counts
+        limit = self._cache_size.usable_bytes
         running = sum(len(job.transcript) > 0 for job in jobs)
         return Stats(
             running=running,
             waiting=len(jobs) - running + len(self.engine.arrivals),
-            kv_bytes=round(work.kv_share * limit) if jobs else 0,
+            kv_bytes=round(counts.kv_share * limit) if jobs else 0,
             prefix_bytes=0,  # vLLM counts those blocks as free
             kv_limit=limit,
-            preemptions=work.preemptions,
-            passes=work.passes,
-            tokens_fed=work.tokens_fed,
-            tokens_reused=work.tokens_reused,
+            preemptions=counts.preemptions,
+            passes=counts.passes,
+            tokens_fed=counts.tokens_fed,
+            tokens_reused=counts.tokens_reused,
             tokens_drafted=0,
             drafts_accepted=0,
         )
+
+
+def _check_method(method: Method, branches: Sequence[Branch]) -> None:
+    needs = {
+        "two different models": any(branch.model for branch in branches),
+        "three branches": len(branches) > 2,
+        "hidden states": needs_hidden_states(method, branches),
+        "a shared cache": any(branch.borrows_cache for branch in branches),
+        "an adapter on its main branch": branches[0].adapter,
+    }
+    for need, found in needs.items():
+        if found:
+            raise InputError(f"{method} needs {need}, which vLLM cannot give it. Use the default backend.")
+
+
+def _cannot_score() -> InputError:
+    return InputError("The vllm backend does no scoring of given text. Use the default backend.")

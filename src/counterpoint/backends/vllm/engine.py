@@ -1,67 +1,74 @@
 """Sends jobs to vLLM, and turns the tokens that come back into text."""
 
-import secrets
+from __future__ import annotations
+
 import threading
 import uuid
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from counterpoint.backends.vllm.links import Link
-from counterpoint.engine.base import Loop
+from counterpoint.engine.base import BaseJob, Engine, engine_closed
 from counterpoint.errors import GenerationError, first_line
-from counterpoint.output.handle import Writing
-from counterpoint.output.transcript import Brief, Choice
-from counterpoint.scale.vllm.messages import KEY, OUT_OF_STEP, Lora, Note, Order, Work
+from counterpoint.output.handle import TextHandle
+from counterpoint.output.transcript import Transcript
+from counterpoint.planning.plan import GenerationPlan
+from counterpoint.scale.vllm.messages import KEY, OUT_OF_STEP, PairSpec, SchedulerCounts, TokenReport
+
+if TYPE_CHECKING:
+    from counterpoint.backends.vllm.links import Link
 
 
-class PairedWriting(Writing):
-    def __init__(
-        self, prompts: Sequence[list[int]], adapter: Lora | None, brief: Brief, cache_salt: str | None
-    ) -> None:
-        super().__init__(prompts[0], brief)
-        self.cache_salt = cache_salt
+class VllmJob(BaseJob[TextHandle]):
+    """One text. vLLM's workers choose its tokens, and this reads them."""
+
+    def __init__(self, planned: GenerationPlan, streamed: bool) -> None:
+        spec, sampler, branches = planned.spec, planned.sampler, planned.plan.branches
+        super().__init__(TextHandle(spec, streamed))
         self.name = f"{KEY}-{uuid.uuid4().hex}"
-        self.transcript = self._new_transcript()
-        # Fixed here, because every rank of a tensor-parallel model draws for itself.
-        seed = secrets.randbits(64) if brief.options.seed is None else brief.options.seed % 2**64
-        self.order = Order(
-            method=str(brief.method),
-            options=brief.options.model_copy(update={"seed": seed, "chat_template_kwargs": {}}),
-            phase=brief.phase,
-            sample_index=brief.sample_index,
-            twin_prompt=prompts[1] if len(prompts) > 1 else None,
-            twin_adapter=adapter,
+        self.cache_salt = planned.plan.cache_salt
+        self.stop_tokens = sampler.stop_tokens
+        self.transcript = Transcript(spec, sampler.stop_tokens)
+        self.pair = PairSpec(
+            method=str(spec.method),
+            # The seed is fixed here, because every rank of a tensor-parallel model draws for itself.
+            options=spec.options.model_copy(update={"seed": sampler.seed, "chat_template_kwargs": {}}),
+            phase=spec.phase,
+            sample_index=sampler.sample_index,
+            twin_prompt=list(branches[1].prompt) if len(branches) > 1 else None,
+            twin_adapter=branches[-1].adapter,
         )
 
-    def read(self, tokens: Sequence[int], note: Note) -> None:
-        if note.error or (note.position, [note.token]) != (len(self.transcript), list(tokens)):
-            self.fail(GenerationError(note.error or OUT_OF_STEP))
+    def read(self, tokens: Sequence[int], report: TokenReport) -> None:
+        """Takes the token that vLLM appended, after checking that it is the one that our sampler chose."""
+        chosen = report.chosen
+        if chosen is None or report.position != len(self.transcript) or [chosen.token] != list(tokens):
+            self.output.finish(GenerationError(report.error or OUT_OF_STEP))
             return
-        choice = Choice(note.token, note.gate, note.trace, note.logprobs)
-        self._publish(self.transcript.add(choice), self.transcript)
-        self.done = self.completion is not None
-
-    def fail(self, error: Exception) -> None:
-        self.error, self.done = error, True
+        piece = self.transcript.add(chosen)
+        self.output.publish(piece, self.transcript.completion())
+        if self.transcript.finish_reason:
+            self.output.finish()
 
 
-class VllmEngine(Loop):
+class VllmEngine(Engine):
+    """A step sends the new jobs to vLLM, and reads whatever it has written."""
+
     def __init__(self, link: Link) -> None:
         self.link = link
         self.max_batch = link.config.scheduler_config.max_num_seqs
-        self.arrivals: deque[PairedWriting] = deque()
-        self.sent: dict[str, PairedWriting] = {}
-        self.work = Work()
-        self._death: str | None = None
+        self.arrivals: deque[VllmJob] = deque()
+        self.sent: dict[str, VllmJob] = {}
+        self.counts = SchedulerCounts()
+        self._stop_reason: str | None = None
         self.lock = threading.Lock()
         """Held for every use of the link."""
 
-    def add(self, job: PairedWriting) -> None:
+    def add(self, job: VllmJob) -> None:
         self.arrivals.append(job)
 
-    def cancel(self, job: PairedWriting) -> None:
-        job.cancelled = True
+    def cancel(self, job: VllmJob) -> None:
+        job.output.cancelled = True
         # Never waits: the garbage collector can close a stream from inside a step.
         if self.lock.acquire(blocking=False):
             try:
@@ -73,49 +80,62 @@ class VllmEngine(Loop):
         with self.lock:
             self.link.clear_prefixes()
 
+    def close(self) -> None:
+        with self.lock:
+            for job in [*self.arrivals, *self.sent.values()]:
+                job.output.finish(engine_closed())
+            self.arrivals.clear()
+            self._retire()
+            self._stop_reason = str(engine_closed())
+            self.link.close()
+
     def step(self) -> None:
         with self.lock:
-            if self._death:
-                raise GenerationError(self._death)
+            if self._stop_reason:
+                raise GenerationError(self._stop_reason)
             while self.arrivals:
                 self._send(self.arrivals.popleft())
             self._retire()
             try:
                 outputs = self.link.receive() if self.sent else []
             except Exception as cause:
-                self._death = f"vLLM has stopped: {first_line(cause)}"
-                raise GenerationError(self._death) from cause
+                self._stop_reason = f"vLLM has stopped: {first_line(cause)}"
+                raise GenerationError(self._stop_reason) from cause
             for output in outputs:
-                if (job := self.sent.get(output.request_id)) and not job.done:
+                job = self.sent.get(output.request_id)
+                if job and not job.output.done:
                     self._read(job, output)
             self._retire()
 
-    def _send(self, job: PairedWriting) -> None:
+    def _send(self, job: VllmJob) -> None:
+        spec = job.output.spec
         try:
-            self.link.send(
-                job.name, job.prompt, job.order, job.brief.max_tokens, job.sampler.stop_tokens, job.cache_salt
-            )
+            self.link.send(job.name, spec.prompt, job.pair, spec.max_tokens, job.stop_tokens, job.cache_salt)
         except Exception as cause:
             error = GenerationError(f"vLLM refused the request: {first_line(cause)}")
             error.__cause__ = cause
-            job.fail(error)
+            job.output.finish(error)
         else:
             self.sent[job.name] = job
 
-    def _read(self, job: PairedWriting, output: Any) -> None:
+    def _read(self, job: VllmJob, output: Any) -> None:
         (written,) = output.outputs
-        if attached := (output.kv_transfer_params or {}).get(KEY):
-            note, work = attached
-            self.work = Work(*work)
-            job.read(written.token_ids, Note.model_validate_json(note))
+        attached = (output.kv_transfer_params or {}).get(KEY)
+        if attached:
+            report, counts = attached
+            self.counts = SchedulerCounts(*counts)
+            job.read(written.token_ids, TokenReport.model_validate_json(report))
         elif written.token_ids:
-            job.fail(GenerationError("vLLM wrote a token without Counterpoint's plugin. See its log."))
-        if output.finished and not job.done:
-            job.fail(GenerationError(f"vLLM ended the request early ({written.finish_reason}). See its log."))
+            job.output.finish(
+                GenerationError("vLLM wrote a token without Counterpoint's plugin. See its log.")
+            )
+        if output.finished and not job.output.done:
+            message = f"vLLM ended the request early ({written.finish_reason}). See its log."
+            job.output.finish(GenerationError(message))
 
     def _retire(self) -> None:
-        if ended := [name for name, job in self.sent.items() if job.done or job.cancelled]:
-            for name in ended:
-                self.sent.pop(name).done = True
-            if not self._death:
-                self.link.abort(ended)
+        ended = [name for name, job in self.sent.items() if job.output.done or job.output.cancelled]
+        for name in ended:
+            self.sent.pop(name).output.done = True
+        if ended and not self._stop_reason:
+            self.link.abort(ended)

@@ -1,18 +1,24 @@
 """Starts vLLM with the plugin. Nothing here imports vLLM until then."""
 
-import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
-from typing import Any
+from __future__ import annotations
 
-from counterpoint.backends.base import Backend
+import os
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
+
+from counterpoint.config import EngineConfig
 from counterpoint.errors import InputError, first_line, needing_extra
-from counterpoint.methods import LGCD, Method, parse_method
+from counterpoint.methods import LGCD
 from counterpoint.models.hub import locate, read_config
-from counterpoint.models.loading import LoadSettings, choose_device, choose_dtype
+from counterpoint.models.loading import choose_device, choose_dtype
 from counterpoint.models.peft_folder import peft_base
-from counterpoint.planning.planner import outline_branches
-from counterpoint.scale.vllm.support import SCHEDULER, WORKER, check_config, check_method, check_version
+from counterpoint.models.window import context_window
+from counterpoint.scale.vllm.support import SCHEDULER, WORKER, check_config, check_version
+
+if TYPE_CHECKING:
+    from counterpoint.backends.vllm.links import Link
 
 # By default vLLM reports its usage, opens a socket towards a public address, and logs to stdout.
 ENVIRONMENT = {
@@ -23,81 +29,111 @@ ENVIRONMENT = {
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",
     "VLLM_LOGGING_LEVEL": "WARNING",
 }
+# Of `EngineConfig`. Any other argument is refused. vLLM never drafts for us, whatever `speculation` says.
+SUPPORTED_ARGUMENTS = {
+    "backend",
+    "device",
+    "dtype",
+    "engine_args",
+    "kv_memory",
+    "max_batch",
+    "max_model_len",
+    "revision",
+    "speculation",
+    "trust_remote_code",
+}
 
 
-def loading_for(methods: Iterable[str | Method | None], loading: Mapping[str, Any]) -> dict[str, Any]:
-    """`LLM`'s arguments, with what vLLM must know of these methods before it starts."""
-    adapters = False
-    for method in map(parse_method, filter(None, methods if loading.get("backend") == "vllm" else ())):
-        check_method(method, branches := outline_branches(method))
-        adapters |= any(branch.adapter for branch in branches)
-    lora = {"engine_args": {"enable_lora": True, **loading.get("engine_args", {})}} if adapters else {}
-    return {**loading, **lora}
-
-
-def refuse_own_arguments(names: Sequence[str]) -> None:
-    if names:
-        raise InputError(f"{names[0]} is for the default backend. On vLLM, leave it out and use engine_args.")
-
-
-def start_vllm(
-    model: object,
-    settings: LoadSettings,
-    max_model_len: int | None,
-    kv_memory: int | None,
-    max_batch: int,
-    engine_args: Mapping[str, Any],
-) -> Backend:
+def start_vllm(model: object, tokenizer: object, config: EngineConfig) -> Link:
+    """Starts an engine for `LLM`'s arguments, and returns the line to it."""
+    refused = (
+        ["tokenizer"] if tokenizer else [name for name in config.changed() if name not in SUPPORTED_ARGUMENTS]
+    )
+    if refused:
+        raise InputError(
+            f"{refused[0]} is for the default backend. On vLLM, leave it out and use engine_args."
+        )
     if not isinstance(model, str | os.PathLike):
         raise InputError("vLLM loads the model itself. Give its hub id or folder.")
-    if not isinstance(engine_args, Mapping):
-        raise InputError('engine_args must be a mapping, such as {"tensor_parallel_size": 2}.')
     for variable, value in ENVIRONMENT.items():
         os.environ.setdefault(variable, value)
     with needing_extra("vllm", "The vllm backend"):
         import vllm
     check_version()
-    from vllm import EngineArgs, LLMEngine
     from vllm.v1.executor import Executor
 
-    from counterpoint.backends.vllm.backend import VllmBackend
     from counterpoint.backends.vllm.links import SteppedLink
 
-    ours = _arguments(locate(model), settings) | {"max_model_len": max_model_len}
-    ours |= {"kv_cache_memory_bytes": kv_memory} if kv_memory else {}
-    given = {str(name).replace("-", "_"): value for name, value in engine_args.items()}
-    if taken := sorted(given.keys() & ours.keys()):
+    settings = vllm_config(locate(model), config)
+    try:
+        apart = vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING
+        engine = vllm.LLMEngine(
+            settings, Executor.get_class(settings), log_stats=False, multiprocess_mode=apart
+        )
+    except (RuntimeError, ValueError) as error:
+        raise InputError(f"vLLM did not start: {first_line(error)}") from error
+    return SteppedLink(engine)
+
+
+def vllm_config(name: str, config: EngineConfig) -> Any:
+    """vLLM's own configuration: our defaults, then the user's `engine_args`, then what the plugin needs."""
+    from vllm import EngineArgs
+
+    fixed = _fixed_arguments(name, config)
+    given = {key.replace("-", "_"): value for key, value in config.engine_args.items()}
+    taken = sorted(given.keys() & fixed.keys())
+    if taken:
         raise InputError(
             f"Counterpoint sets vLLM's {taken[0]} from its own arguments. Drop it from engine_args."
         )
-    if unknown := sorted(given.keys() - {own.name for own in fields(EngineArgs)}):
+    unknown = sorted(given.keys() - {field.name for field in fields(EngineArgs)})
+    if unknown:
         raise InputError(f"vLLM has no engine argument {unknown[0]!r}. See `vllm serve --help`.")
-    defaults = {"max_num_seqs": 2 * max_batch, "max_lora_rank": LGCD.rank, "skip_tokenizer_init": True}
+    defaults = _default_arguments(name, config)
     try:
-        config = EngineArgs(**defaults | given | ours).create_engine_config()
+        settings = EngineArgs(**defaults | given | fixed).create_engine_config()
     except (ValueError, TypeError, NotImplementedError, AssertionError) as error:
-        raise InputError(f"vLLM refuses these arguments: {' '.join(str(error).split()):.500}") from error
-    check_config(config)
-    try:
-        apart = vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING
-        engine = LLMEngine(config, Executor.get_class(config), log_stats=False, multiprocess_mode=apart)
-    except (RuntimeError, ValueError) as error:
-        raise InputError(f"vLLM did not start: {first_line(error)}") from error
-    return VllmBackend(SteppedLink(engine))
+        raise InputError(f"vLLM refuses these arguments: {_reason(error)}") from error
+    check_config(settings)
+    return settings
 
 
-def _arguments(name: str, settings: LoadSettings) -> dict[str, Any]:
-    if peft_base(name, settings.revision):
+def _reason(error: Exception) -> str:
+    """Without the values that pydantic would quote, since one may be a token."""
+    if isinstance(error, ValidationError):
+        parts = [" ".join([*map(str, item["loc"]), item["msg"]]) for item in error.errors()]
+        return f"{'; '.join(parts):.500}"
+    return f"{' '.join(str(error).split()):.500}"
+
+
+def _default_arguments(name: str, config: EngineConfig) -> dict[str, Any]:
+    defaults: dict[str, Any] = {
+        "max_num_seqs": 2 * config.max_batch,
+        "max_lora_rank": LGCD.rank,
+        "skip_tokenizer_init": True,
+    }
+    # vLLM takes the stated window as it is, also where YaRN stretches it.
+    model_config = read_config(name, config.revision, config.trust_remote_code)
+    stated, window = getattr(model_config, "max_position_embeddings", None), context_window(model_config)
+    if stated and window != stated:
+        defaults["hf_overrides"] = {"max_position_embeddings": window}
+    return defaults
+
+
+def _fixed_arguments(name: str, config: EngineConfig) -> dict[str, Any]:
+    if peft_base(name, config.revision):
         raise InputError(f"{name} is a PEFT adapter. For vLLM, merge it into its base first.")
-    read_config(name, settings.revision, settings.trust_remote_code)
-    if choose_device(settings.device) != (device := choose_device(None)):
+    device = choose_device(None)
+    if choose_device(config.device) != device:
         raise InputError("vLLM chooses its own devices. Leave out device, and set CUDA_VISIBLE_DEVICES.")
-    return {
+    fixed = {
         "model": name,
-        "revision": settings.revision,
-        "dtype": str(choose_dtype(settings.dtype, device)).removeprefix("torch."),
-        "trust_remote_code": settings.trust_remote_code,
+        "revision": config.revision,
+        "dtype": str(choose_dtype(config.dtype, device)).removeprefix("torch."),
+        "trust_remote_code": config.trust_remote_code,
+        "max_model_len": config.max_model_len,
         "generation_config": "vllm",
         "scheduler_cls": SCHEDULER,
         "worker_cls": WORKER,
     }
+    return fixed | ({"kv_cache_memory_bytes": int(config.kv_memory)} if config.kv_memory else {})

@@ -12,13 +12,15 @@ from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 
-from counterpoint.scale.vllm.messages import Lora, Order
+from counterpoint.scale.vllm.messages import Lora, PairSpec
 
 # So that a request that arrives during a long prefill is not held up by it.
 POLL_SECONDS = 0.02
 
 
 class Link(ABC):
+    """The calls that the client makes on a vLLM engine."""
+
     def __init__(self, engine: Any) -> None:
         self.engine = engine
         self.config = engine.vllm_config
@@ -31,21 +33,27 @@ class Link(ABC):
     def _add(self, name: str, prompt: Any, params: SamplingParams) -> None: ...
 
     @abstractmethod
-    def abort(self, names: Sequence[str]) -> None: ...
+    def abort(self, names: Sequence[str]) -> None:
+        """Ends these requests."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stops the engine, if this link started it."""
 
     @abstractmethod
     def receive(self) -> list[Any]:
-        """Outputs of one token each, in order."""
+        """The outputs so far, in order, each with one token."""
 
     def send(
         self,
         name: str,
         prompt: Sequence[int],
-        order: Order,
+        pair: PairSpec,
         max_tokens: int,
         stops: Sequence[int],
         cache_salt: str | None,
     ) -> None:
+        """Sends the main branch as one request. Our scheduler makes the second from `pair`."""
         params = SamplingParams(
             max_tokens=max_tokens,
             temperature=0,
@@ -53,21 +61,26 @@ class Link(ABC):
             stop_token_ids=list(stops),
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
-            extra_args=order.as_extra_args(),
+            extra_args=pair.as_extra_args(),
         )
         self._add(name, tokens_input(list(prompt), cache_salt=cache_salt), params)
 
     def call_workers(self, method: str, argument: object) -> Any:
+        """Calls a method of our worker on every rank, and returns the first rank's result."""
         return self._wait(self.engine.collective_rpc(method, args=(argument,)))[0]
 
     def load(self, lora: Lora) -> None:
+        """Loads an adapter."""
         self._wait(self.engine.add_lora(LoRARequest(lora.name, lora.number, lora.path)))
 
     def clear_prefixes(self) -> None:
+        """Empties vLLM's prefix cache."""
         self._wait(self.engine.reset_prefix_cache())
 
 
 class SteppedLink(Link):
+    """Leads to an engine that `LLM` started, and steps it."""
+
     def _wait(self, call: Any) -> Any:
         return call
 
@@ -80,9 +93,12 @@ class SteppedLink(Link):
     def receive(self) -> list[Any]:
         return list(self.engine.step())
 
+    def close(self) -> None:
+        self.engine.engine_core.shutdown()
+
 
 class ServedLink(Link):
-    """Is used from any thread but that of the server's event loop."""
+    """Leads to the engine inside `vllm serve`. Use it from any thread but that of the server's event loop."""
 
     def __init__(self, engine: Any, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(engine)
@@ -98,13 +114,16 @@ class ServedLink(Link):
             request = engine.input_processor.process_inputs(name, prompt, params, supported_tasks=tasks)
             engine.input_processor.assign_request_id(request)
             engine._run_output_handler()
-            # Our own queue, because vLLM's merges outputs that wait, and would lose their notes.
+            # Our own queue, because vLLM's merges outputs that wait, and would lose their reports.
             await engine._add_request(request, None, None, 0, self._outputs)
 
         self._wait(add(self.engine))
 
     def abort(self, names: Sequence[str]) -> None:
         self._wait(self.engine.abort(names))
+
+    def close(self) -> None:
+        """The engine is the server's, and runs on."""
 
     def receive(self) -> list[Any]:
         outputs = []

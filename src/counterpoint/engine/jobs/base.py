@@ -1,55 +1,65 @@
-"""The unit that the engine admits, preempts and retires."""
+"""The unit of work that the engine admits, preempts and retires."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Sequence
+from typing import Any
 
-from counterpoint.engine.base import Task
+from counterpoint.engine.base import BaseJob, H
 from counterpoint.engine.lane import Lane, extend_all
 from counterpoint.errors import GenerationError
-from counterpoint.sampling.batch import Draw
+from counterpoint.sampling.batch import SampleRequest
 
-Steps = Generator[Sequence[Lane] | Draw, None, None]
+Need = Sequence[Lane] | SampleRequest
+"""What a job waits for: the model's outputs on these lanes, or tokens to be sampled."""
+Steps = Generator[Need, None, None]
 
 
-class Job(Task, ABC):
-    """An algorithm written as a generator: it yields lanes, and resumes when they have caught up.
+class Job(BaseJob[H], ABC):
+    """An algorithm written as a generator, which yields what it needs and resumes when it has that.
 
-    It may also yield a `Draw`, and resumes when that is made. It never sees batching, chunking or preemption.
+    It never sees batching, chunking or preemption.
     """
 
-    def __init__(self, lanes: Sequence[Lane]) -> None:
+    def __init__(self, lanes: Sequence[Lane], output: H) -> None:
+        """`lanes` has one for each branch, the main one first."""
+        super().__init__(output)
         self.lanes = list(lanes)
+        self.live_lanes = list(lanes)
+        """Every lane whose cache this job must free, forks included."""
         self.waiting_on: Sequence[Lane] = ()
-        self.draw: Draw | None = None
+        self.sample_request: SampleRequest | None = None
         self.runs_alone = False
         self.reuses_prefix = False
-        self.load = 1
-        """How many jobs are running."""
+        self.batch_size = 1
+        """How many jobs are running, which decides whether a draft pays."""
         self.drafted = self.accepted = 0
-        self.owned = list(lanes)
         self._steps = self.steps()
 
     @abstractmethod
-    def steps(self) -> Steps: ...
+    def steps(self) -> Steps:
+        """The algorithm. It leaves its result in `output`."""
 
-    def behind(self) -> list[Lane]:
-        """The lanes to feed now. Origins go first, so that their forks can share them."""
-        lanes = [lane for lane in self.waiting_on if lane.uncached and not lane.follows]
+    def lanes_to_feed(self) -> list[Lane]:
+        """The lanes that the model must read next. Origins go first, so that their forks can share them."""
+        lanes = [lane for lane in self.waiting_on if lane.uncached and not lane.waits_for_twin]
         origins = [lane.origin for lane in lanes if lane.origin and not lane.cache and lane.origin.uncached]
         return list(dict.fromkeys(origins)) or lanes
 
-    def on_errand(self) -> bool:
-        """Whether it waits only on models other than the main one."""
-        runners = {lane.runner for lane in self.behind()}
+    def waits_only_on_auxiliary_model(self) -> bool:
+        """Whether it needs a second model, such as an amateur, and not the main one."""
+        runners = {lane.runner for lane in self.lanes_to_feed()}
         return bool(runners) and self.lanes[0].runner not in runners
 
     def advance(self) -> None:
-        """Runs the algorithm until it needs the model again, or a draw, or ends."""
+        """Runs the algorithm until it needs the model or the sampler again, or ends."""
         try:
-            while self._caught_up() and (self.draw is None or self.draw.made):
-                self.draw = None
+            while self._has_what_it_needs():
+                self.sample_request = None
                 need = next(self._steps)
-                self.waiting_on, self.draw = ((), need) if isinstance(need, Draw) else (need, None)
+                if isinstance(need, SampleRequest):
+                    self.waiting_on, self.sample_request = (), need
+                else:
+                    self.waiting_on = need
         except StopIteration:
             self.finish()
         except Exception as error:
@@ -58,28 +68,33 @@ class Job(Task, ABC):
             self.finish(GenerationError("The request was interrupted."))
             raise
 
-    def _caught_up(self) -> bool:
-        return not any(lane.uncached for lane in self.waiting_on)
-
     def finish(self, error: Exception | None = None) -> None:
-        """The caches of a job that ran to its end stay, for the scheduler to keep or free."""
+        """Ends the job. If it ran to its end its caches stay, for the scheduler to keep or free."""
         self._steps.close()
-        if error or self.cancelled:
+        if error or self.output.cancelled:
             self.release()
-        self.waiting_on, self.draw = (), None
-        self.error = error
-        self.done = True
+        self.waiting_on, self.sample_request = (), None
+        self.output.finish(error)
 
     def release(self) -> None:
-        for lane in self.owned:
+        """Frees every cache. The job can still go on, and then computes them again."""
+        for lane in self.live_lanes:
             lane.release()
+
+    def _has_what_it_needs(self) -> bool:
+        if self.sample_request is not None:
+            return self.sample_request.answered
+        return not any(lane.uncached for lane in self.waiting_on)
 
     def _fork(self, lanes: Sequence[Lane], tokens: Sequence[int], origins: Sequence[Lane]) -> list[Lane]:
         forks = extend_all(lanes, tokens, origins)
-        self.owned += forks
+        self.live_lanes += forks
         return forks
 
     def _drop(self, lanes: Iterable[Lane]) -> None:
         for lane in lanes:
             lane.release()
-            self.owned.remove(lane)
+            self.live_lanes.remove(lane)
+
+
+AnyJob = Job[Any]

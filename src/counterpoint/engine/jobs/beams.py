@@ -7,21 +7,26 @@ from typing import Any
 import torch
 
 from counterpoint.engine.jobs.base import Steps
-from counterpoint.engine.jobs.decoding import Decoding
+from counterpoint.engine.jobs.text import TextJob
 from counterpoint.engine.lane import Lane
 from counterpoint.output.transcript import Transcript
 from counterpoint.runners.base import Output
+from counterpoint.sampling.trace import ScoredPosition
 
 
 @dataclass(frozen=True)
 class Beam:
+    """One unfinished text, with the method's state and its summed score."""
+
     lanes: list[Lane]
     transcript: Transcript
     state: Any
     total: float
 
 
-class BeamSearch(Decoding):
+class BeamSearchJob(TextJob):
+    """Keeps the best few texts at each step, and publishes the best finished one as a single piece."""
+
     def _write(self) -> Steps:
         beams = [Beam(self.lanes, self._new_transcript(), self._opening_state(), 0.0)]
         finished: list[tuple[float, Transcript]] = []  # best first
@@ -36,19 +41,17 @@ class BeamSearch(Decoding):
 
     def _extend(self, beams: list[Beam], finished: list[tuple[float, Transcript]]) -> list[Beam]:
         """The best continuations that go on. Those that end join `finished`."""
-        width, position = self.brief.options.beams, len(beams[0].transcript)
-        branches = zip(*([lane.take() for lane in beam.lanes] for beam in beams), strict=True)
-        outputs = [Output.joined(rows) for rows in branches]
-        verdict = self._judge(
-            outputs, [beam.lanes[0].tokens for beam in beams], [beam.state for beam in beams]
-        )
-        logits = outputs[0].logits
-        totals = torch.stack(
-            [
-                beam.total + self._scores(verdict, row, logits[row], beam.lanes[0].tokens)
-                for row, beam in enumerate(beams)
-            ]
-        )  # [beams, vocabulary]
+        width, position = self.spec.options.beams, len(beams[0].transcript)
+        by_beam = [[lane.take() for lane in beam.lanes] for beam in beams]
+        outputs = [Output.joined(rows) for rows in zip(*by_beam, strict=True)]
+        texts = [beam.lanes[0].tokens for beam in beams]
+        verdict = self._apply_rule(outputs, texts, [beam.state for beam in beams])
+        scored = [
+            ScoredPosition(verdict, row, outputs[0].logits[row], text, position)
+            for row, text in enumerate(texts)
+        ]
+        rows = [beam.total + self._penalised_scores(scored[row]) for row, beam in enumerate(beams)]
+        totals = torch.stack(rows)  # [beams, vocabulary]
         # Enough candidates that `width` remain when every beam offers every stop token.
         best = totals.flatten().topk(min(width * max(2, 1 + len(self.sampler.stop_tokens)), totals.numel()))
 
@@ -59,19 +62,19 @@ class BeamSearch(Decoding):
             row, token = divmod(index, totals.shape[1])
             parent = beams[row]
             transcript = parent.transcript.fork()
-            transcript.add(self._choice(token, verdict, row, logits[row], parent.lanes[0].tokens, position))
+            transcript.add(self._record(token, scored[row]))
             if not transcript.finish_reason:
                 lanes = self._fork(parent.lanes, [token], self.lanes)
                 successors.append(Beam(lanes, transcript, verdict.state(row), total))
             elif rank < width:
-                finished.append((self._merit(total, transcript), transcript))
+                finished.append((self._ranking_score(total, transcript), transcript))
         finished.sort(key=lambda entry: -entry[0])
         del finished[width:]
         return successors
 
-    def _merit(self, total: float, transcript: Transcript) -> float:
-        return float(total / len(transcript) ** self.brief.options.length_penalty)
+    def _ranking_score(self, total: float, transcript: Transcript) -> float:
+        return float(total / len(transcript) ** self.spec.options.length_penalty)
 
     def _can_improve(self, best: Beam, finished: list[tuple[float, Transcript]]) -> bool:
-        full = len(finished) == self.brief.options.beams
-        return not full or self._merit(best.total, best.transcript) > finished[-1][0]
+        full = len(finished) == self.spec.options.beams
+        return not full or self._ranking_score(best.total, best.transcript) > finished[-1][0]

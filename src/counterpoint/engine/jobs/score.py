@@ -12,10 +12,11 @@ from torch import Tensor
 from counterpoint.completion import Score
 from counterpoint.engine.jobs.base import Job, Steps
 from counterpoint.engine.lane import Lane
-from counterpoint.methods import Method, Opening
+from counterpoint.methods import Opening
 from counterpoint.methods.apply import LOWEST_LOGPROB, Verdict, apply_method, no_finite_score
 from counterpoint.methods.maths import confidence
-from counterpoint.output.detokenizer import TokenTexts
+from counterpoint.output.handle import OutputHandle
+from counterpoint.planning.plan import ScoringPlan
 from counterpoint.runners.base import Output
 
 # These bound the logits and the forks that are held at once.
@@ -27,6 +28,8 @@ CPU_RULE_ROWS = 8
 
 @dataclass
 class Continuation:
+    """A text to score, and how far its scoring has come."""
+
     tokens: Sequence[int]
     score: float = 0.0
     scored: int = 0
@@ -37,30 +40,16 @@ class Continuation:
     lanes: list[Lane] = field(default_factory=list)
 
 
-class Scoring(Job):
-    def __init__(
-        self,
-        lanes: Sequence[Lane],
-        method: Method,
-        continuations: Sequence[Sequence[int]],
-        *,
-        texts: TokenTexts,
-        vocabulary_size: int,
-        mask_floor: float | None,
-    ) -> None:
-        super().__init__(lanes)
-        self._method = method
-        self._texts = texts
-        self._vocabulary_size = vocabulary_size
-        self._mask_floor = mask_floor
-        self.continuations = [Continuation(tokens) for tokens in continuations]
+class ScoreJob(Job[OutputHandle[list[Score]]]):
+    """Gives a `Score` for each continuation of a plan."""
 
-    @property
-    def scores(self) -> list[Score]:
-        return [
-            Score(item.score, len(item.tokens), item.greedy, item.gates_opened, item.confidences)
-            for item in self.continuations
-        ]
+    def __init__(self, lanes: Sequence[Lane], scoring: ScoringPlan) -> None:
+        super().__init__(lanes, OutputHandle())
+        self._method = scoring.plan.method
+        self._texts = scoring.texts
+        self._vocabulary_size = scoring.plan.branches[0].model.info.vocabulary_size
+        self._mask_floor = scoring.mask_floor
+        self._continuations = [Continuation(tokens) for tokens in scoring.continuations]
 
     def steps(self) -> Steps:
         prompts = [list(lane.source or lane.tokens) for lane in self.lanes]
@@ -68,12 +57,13 @@ class Scoring(Job):
         last_tokens = [lane.tokens.pop() for lane in self.lanes]
         main = self.lanes[0]
         prompt_logprobs = None
-        if history := min(self._method.prompt_history, len(main.tokens)):
+        history = min(self._method.prompt_history, len(main.tokens))
+        if history:
             yield [main.ask(history)]
             prompt_logprobs = main.take().logits.float().log_softmax(-1).clamp_min(LOWEST_LOGPROB)
         initial_state = self._method.opening_state(Opening(prompts, self._texts.name, prompt_logprobs))
 
-        queue = deque(item for item in self.continuations if item.tokens)
+        queue = deque(item for item in self._continuations if item.tokens)
         while queue:
             batch = self._next_round(queue)
             for item, count in batch:
@@ -88,9 +78,14 @@ class Scoring(Job):
                     self._drop(item.lanes)
                 else:
                     queue.appendleft(item)
+        self.output.result = [
+            Score(item.score, len(item.tokens), item.greedy, item.gates_opened, item.confidences)
+            for item in self._continuations
+        ]
 
     @staticmethod
     def _next_round(queue: deque[Continuation]) -> list[tuple[Continuation, int]]:
+        """The continuations to feed next, and how many tokens of each."""
         batch: list[tuple[Continuation, int]] = []
         room = ROUND_POSITIONS
         while queue and len(batch) < ROUND_CONTINUATIONS:

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from counterpoint.datasets.rows import Row
 from counterpoint.datasets.source import Source
 from counterpoint.errors import InputError
-from counterpoint.planning.planner import choose_method
+from counterpoint.planning.checks import choose_method
 from counterpoint.prompts.context import RequestContext
 from counterpoint.request import Request
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from counterpoint.completion import TokenLogprobs, TraceStep
 from counterpoint.options import DecodingOptions
 from counterpoint.output.reasoning import Phase
+from counterpoint.output.transcript import ChosenToken
 
 KEY = "counterpoint"
 TWIN = "+twin"
@@ -16,12 +16,16 @@ OUT_OF_STEP = "The two branches fell out of step on vLLM, so the answer cannot b
 
 @dataclass(frozen=True)
 class Lora:
+    """An adapter, as vLLM knows it."""
+
     name: str
     number: int
     path: str
 
 
-class Order(BaseModel):
+class PairSpec(BaseModel):
+    """Rides on a vLLM request: its method and options, and the prompt and adapter of its second branch."""
+
     method: str
     options: DecodingOptions
     phase: Phase
@@ -30,17 +34,19 @@ class Order(BaseModel):
     twin_adapter: Lora | None
 
     def as_extra_args(self) -> dict[str, bytes]:
-        # Bytes, which no HTTP client can put there: an order names a path, and skips vLLM's input checks.
+        """The form in which it travels, in `SamplingParams.extra_args`."""
+        # Bytes, which no HTTP client can put there: a spec names a path, and skips vLLM's input checks.
         return {KEY: self.model_dump_json().encode()}
 
     @staticmethod
-    def among(sampling_params: Any) -> "Order | None":
+    def among(sampling_params: Any) -> "PairSpec | None":
+        """The spec that a request carries, or `None` for a request that is not ours."""
         given = (getattr(sampling_params, "extra_args", None) or {}).get(KEY)
-        return Order.model_validate_json(given) if isinstance(given, bytes) else None
+        return PairSpec.model_validate_json(given) if isinstance(given, bytes) else None
 
 
 @dataclass
-class Work:
+class SchedulerCounts:
     """The scheduler's figures, for all requests."""
 
     kv_share: float = 0
@@ -50,29 +56,28 @@ class Work:
     tokens_reused: int = 0
 
 
-class Note(BaseModel, ser_json_inf_nan="constants"):
+class TokenReport(BaseModel, ser_json_inf_nan="constants"):
+    """What a worker chose at one position of a text, or why it could not."""
+
     position: int = -1
-    token: int = -1
-    gate: bool | None = None
-    trace: TraceStep | None = None
-    logprobs: TokenLogprobs | None = None
+    chosen: ChosenToken | None = None
     error: str | None = None
 
 
 @dataclass(frozen=True)
-class Reader:
-    """What a worker needs in order to read tokens as the client does."""
+class VocabularySpec:
+    """What a worker needs in pair to read tokens as the client does."""
 
     tokenizer: str
     revision: str | None
     trust_remote_code: bool
-    vocabulary_size: int
+    size: int
     eos: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Pool:
-    """The KV cache."""
+class KVCacheSize:
+    """The size of vLLM's KV cache."""
 
     blocks: int
     block_sizes: list[int]
@@ -81,7 +86,9 @@ class Pool:
 
     @property
     def usable_bytes(self) -> int:
+        """What requests can have of it."""
         return (self.blocks - 1) * self.block_bytes  # vLLM keeps one block back
 
     def bytes_for(self, tokens: int) -> int:
+        """What a text of that many tokens takes."""
         return sum(-(-tokens // size) for size in self.block_sizes) * self.block_bytes

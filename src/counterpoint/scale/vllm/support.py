@@ -1,11 +1,9 @@
 """Which vLLM, and which of its features, the plugin works with."""
 
-from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
 from counterpoint.errors import InputError
-from counterpoint.methods.base import Branch, Method, needs_hidden_states
 
 # The plugin overrides private methods, which move between minor versions.
 SUPPORTED = "0.35"
@@ -14,7 +12,9 @@ WORKER = "counterpoint.scale.vllm.worker.Worker"
 
 
 def check_version() -> None:
-    if not (found := version("vllm")).startswith(f"{SUPPORTED}."):
+    """Refuses any vLLM but the one that the plugin was written for."""
+    found = version("vllm")
+    if not found.startswith(f"{SUPPORTED}."):
         raise InputError(
             f"Counterpoint works with vLLM {SUPPORTED}, and {found} is installed. Run pip install "
             f"'vllm=={SUPPORTED}.*'."
@@ -22,6 +22,7 @@ def check_version() -> None:
 
 
 def check_config(config: Any) -> None:
+    """Refuses a vLLM configuration under which the halves of a pair might fall out of step."""
     check_version()
     model, parallel, scheduler = config.model_config, config.parallel_config, config.scheduler_config
     untested = {
@@ -53,27 +54,13 @@ def check_config(config: Any) -> None:
         "diffusion": model.is_diffusion,
         "pooling": model.runner_type != "generate",
     }
-    for kind in (kind for kind, found in kinds.items() if found):
-        raise InputError(f"On vLLM, {kind} models are not supported. Use the default backend.")
-    for name in (name for name, changed in untested.items() if changed):
-        raise InputError(f"Paired decoding is untested with vLLM's {name}. Leave it at its default.")
+    for kind, found in kinds.items():
+        if found:
+            raise InputError(f"On vLLM, {kind} models are not supported. Use the default backend.")
+    for name, changed in untested.items():
+        if changed:
+            raise InputError(f"Paired decoding is untested with vLLM's {name}. Leave it at its default.")
     if (scheduler.max_num_active_seqs or scheduler.max_num_seqs) < 2:
         raise InputError("A request's two branches run at once, so max_num_seqs must be at least 2.")
     if (scheduler.scheduler_cls, parallel.worker_cls) != (SCHEDULER, WORKER):
         raise InputError(f"The plugin needs both --scheduler-cls {SCHEDULER} and --worker-cls {WORKER}.")
-
-
-def check_method(method: Method, branches: Sequence[Branch]) -> None:
-    needs = {
-        "two different models": any(branch.model for branch in branches),
-        "three branches": len(branches) > 2,
-        "hidden states": needs_hidden_states(method, branches),
-        "a shared cache": any(branch.borrows_cache for branch in branches),
-        "an adapter on its main branch": branches[0].adapter,
-    }
-    for need in (need for need, found in needs.items() if found):
-        raise InputError(f"{method} needs {need}, which vLLM cannot give it. Use the default backend.")
-
-
-def no_scoring() -> InputError:
-    return InputError("The vllm backend does no scoring of given text. Use the default backend.")

@@ -1,4 +1,4 @@
-"""Puts our draw in place of vLLM's, for the requests that carry an order."""
+"""Puts our draw in place of vLLM's, for the requests that carry a pair spec."""
 
 from dataclasses import asdict
 from typing import Any
@@ -9,8 +9,8 @@ from vllm.platforms import current_platform
 
 from counterpoint.errors import InputError
 from counterpoint.methods.registry import load_method_sources
-from counterpoint.scale.vllm.drawing import Drawer
-from counterpoint.scale.vllm.messages import Note, Order, Pool, Reader
+from counterpoint.scale.vllm.messages import KVCacheSize, PairSpec, TokenReport, VocabularySpec
+from counterpoint.scale.vllm.sampler import PairSampler
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as StockWorker
@@ -21,9 +21,9 @@ else:
 
 
 class _Sampler:
-    def __init__(self, stock: Any, drawer: Drawer) -> None:
-        self._stock, self.drawer = stock, drawer
-        self.notes: dict[str, Note] = {}
+    def __init__(self, stock: Any, pairs: PairSampler) -> None:
+        self._stock, self.pairs = stock, pairs
+        self.reports: dict[str, TokenReport] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stock, name)
@@ -32,7 +32,7 @@ class _Sampler:
         # A request in the middle of its prompt has a row too, which means nothing.
         caught_up = batch.num_computed_tokens_np + batch.num_scheduled_tokens >= batch.prefill_len_np
         rows = {name: row for row, name in enumerate(batch.req_ids) if caught_up[row]}
-        tokens, self.notes = self.drawer.draw(logits, rows)
+        tokens, self.reports = self.pairs.sample(logits, rows)
         output = self._stock(logits, batch)
         if tokens:
             sampled = output.sampled_token_ids  # [requests, 1]
@@ -41,33 +41,38 @@ class _Sampler:
 
 
 class Worker(StockWorker):
+    """vLLM's worker, with our sampler around its own. Users name it in `--worker-cls`."""
+
     _ours: _Sampler | None = None
 
-    def counterpoint_attach(self, reader: dict[str, Any]) -> dict[str, Any]:
-        """The client calls this before its first request."""
+    def counterpoint_attach(self, vocabulary: dict[str, Any]) -> dict[str, Any]:
+        """Puts our sampler in place, and returns the KV cache's size. The client calls this first."""
         runner = self.model_runner
         if self._ours is None:
-            self._ours = runner.sampler = _Sampler(runner.sampler, Drawer(Reader(**reader)))
+            self._ours = runner.sampler = _Sampler(runner.sampler, PairSampler(VocabularySpec(**vocabulary)))
         cache = runner.kv_cache_config
         groups = cache.kv_cache_groups
         block_bytes = max(group.page_size_bytes for group in groups)
-        return asdict(Pool(cache.num_blocks, [group.block_size for group in groups], block_bytes))
+        return asdict(KVCacheSize(cache.num_blocks, [group.block_size for group in groups], block_bytes))
 
     def counterpoint_learn(self, sources: dict[str, bytes]) -> None:
+        """Registers the methods in the user's own files, by their source."""
         load_method_sources(sources)
 
     def execute_model(self, scheduler_output: Any) -> Any:
+        """Tells our sampler which requests came and went, and then runs the model."""
         if self._ours:
-            self._ours.drawer.forget(scheduler_output.finished_req_ids)
+            self._ours.pairs.forget(scheduler_output.finished_req_ids)
             for new in scheduler_output.scheduled_new_reqs:
-                order = Order.among(new.sampling_params)
-                self._ours.drawer.add(new.req_id, order, new.prefill_token_ids, new.prompt_len)
+                pair = PairSpec.among(new.sampling_params)
+                self._ours.pairs.add(new.req_id, pair, new.prefill_token_ids, new.prompt_len)
         return super().execute_model(scheduler_output)
 
     def sample_tokens(self, grammar_output: Any) -> Any:
+        """Samples, and attaches each pair's report to the output."""
         output = super().sample_tokens(grammar_output)
         if self._ours and output is not None:
-            notes = {name: note.model_dump_json() for name, note in self._ours.notes.items()}
+            reports = {name: report.model_dump_json() for name, report in self._ours.reports.items()}
             # The output takes no new field. This one is free, as encoder-cache connectors are refused.
-            getattr(output, "model_runner_output", output).ec_connector_output = notes
+            getattr(output, "model_runner_output", output).ec_connector_output = reports
         return output

@@ -1,0 +1,94 @@
+"""What the jobs that write text have in common: generation, beam search and contrastive search."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from counterpoint.completion import Completion, Piece
+from counterpoint.engine.jobs.base import Job, Steps
+from counterpoint.engine.jobs.cite import cite
+from counterpoint.engine.lane import Lane
+from counterpoint.methods import Opening
+from counterpoint.methods.apply import Verdict, apply_method, no_finite_score
+from counterpoint.output.handle import TextHandle
+from counterpoint.output.transcript import ChosenToken, Transcript
+from counterpoint.runners.base import Output
+from counterpoint.sampling.sampler import Sampler
+from counterpoint.sampling.trace import ScoredPosition, record_choice
+
+
+class TextJob(Job[TextHandle]):
+    """Writes an answer, and then cites it if the request asks for that."""
+
+    def __init__(self, lanes: Sequence[Lane], output: TextHandle, sampler: Sampler) -> None:
+        super().__init__(lanes, output)
+        self.spec = output.spec
+        self.sampler = sampler
+        self._prompt_lengths = [len(lane.tokens) for lane in lanes]
+        self._awaiting_citations: tuple[Piece, Completion] | None = None
+
+    @abstractmethod
+    def _write(self) -> Steps:
+        """Writes the answer, and leaves a lane of the main branch first among `live_lanes`."""
+
+    def steps(self) -> Steps:
+        yield from self._write()
+        if self._awaiting_citations:
+            last_piece, completion = self._awaiting_citations
+            citations = yield from cite(self._lane_for_citing(), self.spec, completion)
+            self.output.publish(last_piece, replace(completion, citations=citations))
+
+    def _lane_for_citing(self) -> Lane:
+        self._drop(self.live_lanes[1:])
+        lane = self.live_lanes[0]
+        if lane.runner.forks_freely:
+            # A fork, so that the prompt's cache stays for the next question unless its room is needed.
+            lane = lane.extended([], origin=None)
+            self.live_lanes.append(lane)
+            self.reuses_prefix = True
+        return lane
+
+    def _publish(self, piece: Piece, transcript: Transcript) -> None:
+        completion = transcript.completion()
+        if completion and self.spec.omissions:
+            self._awaiting_citations = piece, completion
+        else:
+            self.output.publish(piece, completion)
+
+    def _new_transcript(self) -> Transcript:
+        return Transcript(self.spec, self.sampler.stop_tokens)
+
+    def _opening_state(self) -> Any:
+        prompts = [lane.source or lane.tokens for lane in self.lanes]
+        return self.spec.method.opening_state(Opening(prompts, self.spec.texts.name))
+
+    # Beam search and contrastive search choose tokens themselves, with the three methods below.
+
+    def _apply_rule(
+        self, outputs: Sequence[Output], texts: Sequence[list[int]], states: Sequence[Any]
+    ) -> Verdict:
+        """`outputs` has one entry for each branch, with a row for each of the main branch's `texts`."""
+        return apply_method(
+            self.spec.method,
+            [output.logits for output in outputs],
+            vocabulary_size=self.spec.model.vocabulary_size,
+            banned=[self.sampler.banned(len(text) - self._prompt_lengths[0], text) for text in texts],
+            eos=self.sampler.eos,
+            exits=outputs[0].exits,
+            states=states,
+        )
+
+    def _penalised_scores(self, scored: ScoredPosition) -> Tensor:
+        scores = self.sampler.penalise(scored.verdict.scores[scored.row], scored.logits, scored.seen)
+        if not torch.isfinite(scores.max()):
+            raise no_finite_score(self.spec.method)
+        return scores
+
+    def _record(self, token: int, scored: ScoredPosition) -> ChosenToken:
+        gates = scored.verdict.ruling.gate
+        gate = None if gates is None else bool(gates[scored.row])
+        return record_choice(token, gate, scored, self.sampler, self.spec.texts)

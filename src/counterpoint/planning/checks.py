@@ -1,0 +1,68 @@
+"""What can be decided about a request, and refused, before any model is loaded."""
+
+from collections.abc import Sequence
+
+from counterpoint.errors import InputError
+from counterpoint.methods import AdaCAD, Branch, Method, Plain, Setting, parse_method
+from counterpoint.methods.base import Lookahead
+from counterpoint.options import DecodingOptions, check_combination, read_options
+from counterpoint.prompts.builder import check_template_fields
+from counterpoint.prompts.context import RequestContext
+from counterpoint.prompts.omissions import check_citable
+from counterpoint.prompts.templates import find_template
+from counterpoint.request import Request
+
+
+def check_request(request: Request) -> Method:
+    """Refuses what no model could run, and returns the request's method."""
+    method = choose_method(request)
+    check_options(method, read_options(request.options))
+    check_has_context(method, outline_branches(method), request)
+    return method
+
+
+def choose_method(request: Request) -> Method:
+    """Checks a request's fields, and returns the method that it names, or else the default for it."""
+    request.check()
+    if request.cite:
+        check_citable(request)
+    if request.prompt is None and request.messages is None:
+        check_template_fields(request, find_template(request.template))
+    if request.method is None:
+        return AdaCAD() if RequestContext(request).has_context else Plain()
+    return parse_method(request.method)
+
+
+def outline_branches(method: Method) -> tuple[Branch, ...]:
+    """A method's branches on a model that every method accepts, to see what they name before any loads."""
+    return method.prepare(Setting(layers=1024, serves_adapter=True)).branches()
+
+
+def needs_context(branches: Sequence[Branch]) -> bool:
+    """Whether any branch drops or replaces the context, so that there must be one."""
+    return any(branch.context is not True for branch in branches)
+
+
+def check_has_context(method: Method, branches: Sequence[Branch], request: Request) -> None:
+    """Refuses a context method on a request with no context."""
+    if needs_context(branches) and not RequestContext(request).has_context:
+        raise InputError(
+            f"{method.name} contrasts a prompt with and without its context, and this request has no "
+            "context. Give a context or a contrast_prompt, or use plain."
+        )
+
+
+def check_scores(method: Method) -> None:
+    """Refuses a method that cannot score given text."""
+    if isinstance(method, Lookahead):
+        raise InputError(f"{method.name} gives no scores, so it cannot score text. Use another method.")
+
+
+def check_options(method: Method, options: DecodingOptions) -> None:
+    """Refuses options that contradict each other or the method."""
+    check_combination(options)
+    if isinstance(method, Lookahead):
+        if options.temperature > 0:
+            raise InputError(f"{method.name} is deterministic, so it cannot sample. Set temperature to 0.")
+        if options.beams > 1 or options.logprobs is not None:
+            raise InputError(f"{method.name} gives no scores, so it takes neither beams nor logprobs.")

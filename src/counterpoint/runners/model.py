@@ -1,0 +1,26 @@
+"""What the built-in backend needs of a model, beyond what the planner does."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+
+from counterpoint.models.base import Model
+from counterpoint.models.info import Origin
+from counterpoint.runners.base import Runner
+
+
+class RunnerModel(Model):
+    """A model that is loaded in this process. A new runtime subclasses this, `Runner` and `Cache`."""
+
+    runner: Runner
+    origin: Origin | None
+    """`None` for a model that the user loaded, and may change between calls."""
+
+    @property
+    @abstractmethod
+    def has_early_exits(self) -> bool:
+        """Whether the output head can take the hidden states of early layers, as DoLa needs."""
+
+    @abstractmethod
+    def load_second_model(self, name: str) -> RunnerModel:
+        """Loads a model to contrast with this one, in the same way. It must have the same vocabulary."""
