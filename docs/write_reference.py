@@ -18,8 +18,8 @@ from counterpoint.options import DecodingOptions
 PAGE = Path(__file__).with_name("reference.md")
 INTRODUCTION = """# Reference
 
-Every loading argument, decoding option, command and flag. `make reference` writes this page from the code, and
-`counterpoint methods` lists each method's options. [Usage](usage.md) explains how they work together.
+Every loading argument, decoding option, command and flag. `make reference` writes this page from the code,
+and `counterpoint methods` lists each method's options. [Usage](usage.md) explains how they work together.
 """
 LIMITS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
 # Flags that many commands share are listed once, under these headings.
@@ -39,12 +39,12 @@ def page() -> str:
     sections = [
         INTRODUCTION,
         "## Loading arguments\n",
-        "These are the keywords of `LLM`. In the shell each is a flag with hyphens, such as `--kv-memory`, and "
-        f"`engine_args` is `--engine-arg NAME=VALUE`. These have no flag: {python_only}.\n",
+        "These are the keywords of `LLM`. In the shell each is a flag with hyphens, such as `--kv-memory`, "
+        f"and `engine_args` is `--engine-arg NAME=VALUE`. These have no flag: {python_only}.\n",
         model_table(EngineConfig),
         "## Decoding options\n",
-        "These are keywords of `Request` and of `LLM`'s calls, fields over HTTP, and flags with hyphens. In the "
-        "shell a mapping is a JSON object, and a list is a repeated flag.\n",
+        "These are keywords of `Request` and of `LLM`'s calls, fields over HTTP, and flags with hyphens. "
+        "In the shell a mapping is a JSON object, and a list is a repeated flag.\n",
         model_table(DecodingOptions),
         "## Commands\n",
     ]
