@@ -40,10 +40,6 @@ class PromptBuilder:
             )
         return has_template and request.chat is not False
 
-    def text(self, request: Request, context: str, template_arguments: Mapping[str, Any]) -> str:
-        """The same as `write`, for a request."""
-        return self.write(RequestContext(request), context, template_arguments)
-
     def write(self, source: RequestContext, context: str, template_arguments: Mapping[str, Any]) -> str:
         """Return the prompt of a question or a conversation, with `context` in the place of its own.
 
