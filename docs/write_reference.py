@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Iterable, Iterator
+from enum import EnumType
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import typer
 from pydantic import BaseModel
@@ -75,11 +76,16 @@ def meaning_of(field: FieldInfo) -> str:
         for bound, words in LIMITS.items()
         if hasattr(constraint, bound)
     ]
-    choices = [
-        f"`{choice}`" for choice in getattr(field.annotation, "__args__", ()) if isinstance(choice, str)
-    ]
-    allowed = " or ".join(choices) or " and ".join(limits)
+    allowed = choices_of(field.annotation) or " and ".join(limits)
     return f"{field.description} It is {allowed}." if allowed else str(field.description)
+
+
+def choices_of(annotation: Any) -> str:
+    """The values of a `Literal` or an enum, or nothing for any other type."""
+    if isinstance(annotation, EnumType):
+        return " or ".join(f"`{member}`" for member in list(annotation))
+    choices = [f"`{part}`" if isinstance(part, str) else choices_of(part) for part in get_args(annotation)]
+    return " or ".join(filter(None, choices))
 
 
 def commands(command: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -115,9 +121,8 @@ def flag_table(parameters: Iterable[Any]) -> str:
     for parameter in parameters:
         is_flag = parameter.opts[0].startswith("-")
         names = [*parameter.opts, *parameter.secondary_opts] if is_flag else [parameter.name.upper()]
-        meaning = parameter.help or ""
-        if hasattr(parameter.type, "choices"):
-            meaning += f" One of: {', '.join(f'`{choice}`' for choice in parameter.type.choices)}."
+        choices = choices_of(parameter.type_descriptor.annotation)
+        meaning = (parameter.help or "") + (f" It is {choices}." if choices else "")
         default = "required" if parameter.required else f"`{parameter.default}`" if parameter.default else ""
         rows.append((", ".join(f"`{name}`" for name in names), default, meaning.strip()))
     return table(("Flag", "Default", "Meaning"), rows)

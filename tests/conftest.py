@@ -3,6 +3,7 @@ import sys
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import paged_on_cpu  # noqa: F401
 import pytest
 import tiny
 from hypothesis import HealthCheck, settings

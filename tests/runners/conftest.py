@@ -1,1 +1,0 @@
-import paged_on_cpu  # noqa: F401
