@@ -12,7 +12,6 @@ from pydantic.fields import FieldInfo
 
 from counterpoint.cli import flags
 from counterpoint.cli.app import app
-from counterpoint.cli.derived_flags import flag_name
 from counterpoint.config import EngineConfig
 from counterpoint.options import DecodingOptions
 
@@ -59,8 +58,11 @@ def page() -> str:
 
 def model_table(model: type[BaseModel]) -> str:
     """A row for each field of a pydantic model."""
-    rows = [(f"`{name}`", default_of(field), meaning_of(field)) for name, field in model.model_fields.items()]
-    return table(("Name", "Default", "Meaning"), rows)
+    rows = [
+        (f"`{name}`", default_of(field), allowed_by(field), field.description or "")
+        for name, field in model.model_fields.items()
+    ]
+    return table(("Name", "Default", "Values", "Meaning"), rows)
 
 
 def default_of(field: FieldInfo) -> str:
@@ -68,24 +70,23 @@ def default_of(field: FieldInfo) -> str:
     return "" if field.default_factory or field.default in (None, ()) else f"`{field.default!r}`"
 
 
-def meaning_of(field: FieldInfo) -> str:
-    """A field's description, with its choices or its limits."""
+def allowed_by(field: FieldInfo) -> str:
+    """A field's choices, or its limits."""
     limits = [
         f"{words} {getattr(constraint, bound)}"
         for constraint in field.metadata
         for bound, words in LIMITS.items()
         if hasattr(constraint, bound)
     ]
-    allowed = choices_of(field.annotation) or " and ".join(limits)
-    return f"{field.description} It is {allowed}." if allowed else str(field.description)
+    return choices_of(field.annotation) or ", ".join(limits)
 
 
 def choices_of(annotation: Any) -> str:
     """The values of a `Literal` or an enum, or nothing for any other type."""
     if isinstance(annotation, EnumType):
-        return " or ".join(f"`{member}`" for member in list(annotation))
+        return ", ".join(f"`{member}`" for member in list(annotation))
     choices = [f"`{part}`" if isinstance(part, str) else choices_of(part) for part in get_args(annotation)]
-    return " or ".join(filter(None, choices))
+    return ", ".join(filter(None, choices))
 
 
 def commands(command: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -102,16 +103,16 @@ def command_section(name: str, command: Any, listed: dict[str, Any]) -> list[str
     links = []
     for heading, group in SHARED.items():
         names = [flag.name for flag in group.flags()]
-        lacking = [flag_name(name) for name in names if name not in parameters]
+        lacking = [name for name in names if name not in parameters]
         if len(lacking) < len(names) / 2:
             listed.update({name: parameters.pop(name) for name in names if name in parameters})
-            link = f"[{heading[0].lower()}{heading[1:]}](#{heading.lower().replace(' ', '-')})"
-            links.append(f"{link}, less `{'`, `'.join(lacking)}`" if lacking else link)
+            link = f"[{heading}](#{heading.lower().replace(' ', '-')})"
+            links.append(f"{link} (without `{'`, `'.join(lacking)}`)" if lacking else link)
     section = [f"### `{name}`\n", f"{inspect.cleandoc(command.help)}\n"]
     if parameters:
         section.append(flag_table(parameters.values()))
     if links:
-        section.append(f"It also takes the {'; '.join(links)}.\n")
+        section.append(f"It also takes: {', '.join(links)}.\n")
     return section
 
 
@@ -122,13 +123,13 @@ def flag_table(parameters: Iterable[Any]) -> str:
         is_flag = parameter.opts[0].startswith("-")
         names = [*parameter.opts, *parameter.secondary_opts] if is_flag else [parameter.name.upper()]
         choices = choices_of(parameter.type_descriptor.annotation)
-        meaning = (parameter.help or "") + (f" It is {choices}." if choices else "")
+        meaning = (parameter.help or "") + (f" One of: {choices}." if choices else "")
         default = "required" if parameter.required else f"`{parameter.default}`" if parameter.default else ""
         rows.append((", ".join(f"`{name}`" for name in names), default, meaning.strip()))
     return table(("Flag", "Default", "Meaning"), rows)
 
 
-def table(headings: tuple[str, ...], rows: list[tuple[str, str, str]]) -> str:
+def table(headings: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
     """A Markdown table."""
     lines = []
     for cells in (headings, ("---",) * len(headings), *rows):
