@@ -63,9 +63,11 @@ class _Utf8Stream(io.RawIOBase):
         self._piece = io.BytesIO()
 
     def readable(self) -> bool:
+        """Say that the stream can be read."""
         return True
 
     def readinto(self, buffer: Any) -> int:
+        """Fill `buffer` with the next bytes, and return how many they are: 0 at the end."""
         if count := self._piece.readinto(buffer):
             return count
         self._piece = io.BytesIO(next(self._pieces, "").encode())

@@ -1,5 +1,6 @@
 """Decides which of a file's columns holds which field of a row."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -157,7 +158,8 @@ def _best_column(field: str, ranks: Mapping[str, int]) -> str:
 
 
 def _is_filled(value: object) -> bool:
-    return value == value and value not in (None, [], "[]") and bool(str(value).strip())  # NaN is not itself
+    is_nan = isinstance(value, float) and math.isnan(value)
+    return value is not None and not is_nan and str(value).strip() not in ("", "[]")
 
 
 def _drop_empty_contexts(record: Mapping[str, Any], rivals: dict[str, dict[str, int]]) -> None:

@@ -110,13 +110,10 @@ def _rows_of_frame(document: Any, columns: Columns) -> list[Any]:
         elif not document.keys() & _REQUEST_KEYS and columns.header_score(values[0]):  # orient="index"
             return values
     elif all(isinstance(value, list) for value in values):
-        names = document.get("columns")
-        if names and all(
-            isinstance(row, list) and len(row) == len(names) for row in document.get("data", [0])
-        ):
-            return [
-                dict(zip(map(str, names), row, strict=True)) for row in document["data"]
-            ]  # orient="split"
+        if document.keys() >= {"columns", "data"}:  # orient="split"
+            names, rows = list(map(str, document["columns"])), document["data"]
+            if all(isinstance(row, list) and len(row) == len(names) for row in rows):
+                return [dict(zip(names, row, strict=True)) for row in rows]
         has_scalar_field = any(columns.field_of(name) in _SCALAR_FIELDS for name in document)
         if has_scalar_field and len(set(map(len, values))) == 1:
             return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
