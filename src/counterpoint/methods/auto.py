@@ -33,7 +33,7 @@ _SCRIPTS_WITHOUT_STEMS = frozenset(
 
 
 @dataclass(frozen=True)
-class _Progress:
+class _AutoState:
     """`auto`'s state for one sequence."""
 
     words: frozenset[str]
@@ -60,12 +60,12 @@ class Auto(ContextContrast):
         # A prompt of another shape would make the contrast favour the template's own words.
         return Branch(), Branch("context-free", context=False, stand_in=STAND_IN)
 
-    def opening_state(self, opening: Opening) -> _Progress:
+    def opening_state(self, opening: Opening) -> _AutoState:
         """Find the words that the context adds to the prompt, and whether it is off topic."""
         with_context, without = (list(map(opening.text_of, prompt)) for prompt in opening.prompts)
         added = set(map(_word, with_context)) - set(map(_word, without))
         words = frozenset(word for word in added if any(map(str.isalnum, word)))
-        return _Progress(words, opening.text_of, _off_topic("".join(with_context), "".join(without)))
+        return _AutoState(words, opening.text_of, _off_topic("".join(with_context), "".join(without)))
 
     def rule(self, step: Step) -> Ruling:
         """Raise the best tokens that the context favours or holds, as far as the context is trusted."""
@@ -129,7 +129,7 @@ def _letters_by_script(characters: Counter[str]) -> Counter[str]:
 def _classify(step: Step, tokens: Tensor) -> tuple[Tensor, ...]:
     """Two boolean [rows, candidates]: the context's words, and the ends of a text or line that has begun."""
 
-    def kinds(state: _Progress, token: int) -> tuple[bool, bool]:
+    def kinds(state: _AutoState, token: int) -> tuple[bool, bool]:
         text = state.text_of(token)
         return _word(text) in state.words, state.conflict is not None and (token in step.eos or "\n" in text)
 

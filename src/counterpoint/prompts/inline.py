@@ -39,11 +39,6 @@ class Passage:
     delimiters: Delimiters | None
     """What encloses it, or `None` for a tool's result."""
 
-    @property
-    def text(self) -> str:
-        """The passage itself."""
-        return self.content[self.start : self.end]
-
 
 def read_delimiters(text: str) -> Delimiters:
     """Read a pair of delimiters from `OPEN...CLOSE`, in which `\\n` is a line break."""
