@@ -95,7 +95,7 @@ def _named(base: PreTrainedModel, saved: Mapping[str, Tensor]) -> dict[str, Tens
 
 def _resize_embeddings(base: PreTrainedModel, saved: Mapping[str, Tensor], tokens: int) -> None:
     """Give the base as many embeddings as the adapter was trained with."""
-    rows = len(base.get_input_embeddings().weight)
+    rows = len(base.get_input_embeddings().get_parameter("weight"))
     tables = (base.get_input_embeddings(), base.get_output_embeddings())
     keys = [f"{key}.weight" for key, child in base.named_modules() if child in tables]
     # The saved table comes first, because it may be padded past the tokenizer, or be smaller than the base's.
