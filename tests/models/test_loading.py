@@ -77,7 +77,7 @@ def edit_config(**changes):
         (lambda folder: (folder / "model.safetensors").write_bytes(b"short"), "Cannot load"),
         (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokenizer"),
         (lambda folder: (folder / "tokenizer.json").write_text('{"added_tokens": []}'), "Cannot load"),
-        (lambda folder: (folder / "chat_template.json").write_text("{"), "Cannot load"),
+        (lambda folder: (folder / "chat_template.json").write_text("{"), "chat_template.json is not a JSON"),
         (drop_a_weight, "not a whole LlamaForCausalLM.*up_proj"),
         (edit_config(intermediate_size=40), "wrong shape"),
         (edit_config(hidden_size="wide"), "hidden_size"),

@@ -167,6 +167,14 @@ def test_an_adapter_on_the_wrong_base_is_refused(kit, tmp_path, changes, cause):
         LLM(tmp_path / "adapter")
 
 
+@pytest.mark.parametrize("base", [None, "/gone/base", "itself"])
+def test_an_adapter_whose_base_is_not_there_is_refused(tmp_path, base):
+    config = {"base_model_name_or_path": str(tmp_path) if base == "itself" else base}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match=r"no base model at.*base_model_name_or_path"):
+        LLM(tmp_path)
+
+
 @pytest.fixture
 def hub_model(kit, tmp_path, monkeypatch):
     """A hub id in an offline cache. Its `main` is `kit.base`, and its revision `v1` is `kit.model`."""

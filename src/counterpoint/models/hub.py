@@ -1,5 +1,6 @@
 """Finds a model on disk or on the hub, and turns the failures of loading it into messages."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -73,6 +74,18 @@ def find_file(name: str, file: str, revision: str | None) -> Path | None:
     with loading(name):
         found = cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
     return Path(found) if found else None
+
+
+def read_json(name: str, file: str, revision: str | None) -> dict[str, Any] | None:
+    """Return the object in one of a model's JSON files, or `None` if it has no such file."""
+    path = find_file(name, file, revision)
+    if path is None:
+        return None
+    with loading(name):
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{file} is not a JSON object ({error})") from error
 
 
 def read_config(name: str, revision: str | None, trust_remote_code: bool) -> PreTrainedConfig:

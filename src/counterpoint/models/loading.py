@@ -1,6 +1,5 @@
 """Turns a hub id or a folder into a transformers model and its tokenizer."""
 
-import json
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from counterpoint.errors import InputError
-from counterpoint.models.hub import auto_class, find_file, loading, read_config
+from counterpoint.models.hub import auto_class, find_file, loading, read_config, read_json
 from counterpoint.models.peft_folder import attach_adapter, peft_base
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -87,14 +86,14 @@ def _has_tokenizer(name: str, settings: LoadSettings) -> bool:
 
 def _separate_chat_template(name: str, revision: str | None) -> str | None:
     """A template outside the tokenizer's config. Multimodal models keep theirs with the processor."""
-    with loading(name):
-        if file := find_file(name, "chat_template.jinja", revision):
-            return file.read_text(encoding="utf-8-sig")
-        for file_name in ("chat_template.json", "processor_config.json"):
-            file = find_file(name, file_name, revision)
-            template = json.loads(file.read_bytes()).get("chat_template") if file else None
-            if template:
-                return str(template)
+    jinja = find_file(name, "chat_template.jinja", revision)
+    if jinja:
+        with loading(name):
+            return jinja.read_text(encoding="utf-8-sig")
+    for file in ("chat_template.json", "processor_config.json"):
+        contents = read_json(name, file, revision)
+        if contents and contents.get("chat_template"):
+            return str(contents["chat_template"])
     return None
 
 

@@ -1,9 +1,9 @@
 """Loads a PEFT adapter that is given as the model: finds its base, and puts the adapter on it."""
 
-import json
 import re
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.utils.hub import has_file
 
 from counterpoint.errors import InputError, needing_extra
-from counterpoint.models.hub import WEIGHT_FILES, find_file, loading, locate
+from counterpoint.models.hub import WEIGHT_FILES, loading, locate, read_json
 from counterpoint.models.served_adapter import note_overwritten, unwrap_peft
 
 # What PEFT adds to the name of a base model's parameter.
@@ -28,12 +28,10 @@ class PeftBase(NamedTuple):
 
 def peft_base(name: str, revision: str | None) -> PeftBase | None:
     """Return the base of the PEFT adapter `name`, or `None` if `name` is a whole model."""
-    config_file = find_file(name, "adapter_config.json", revision)
-    if config_file is None:
+    config = read_json(name, "adapter_config.json", revision)
+    if config is None:
         return None
     with loading(name):
-        config = json.loads(config_file.read_bytes())
-        base, base_revision = config.get("base_model_name_or_path"), config.get("revision")
         candidates = [file + ending for file in WEIGHT_FILES for ending in ("", ".index.json")]
         weights = [file for file in candidates if has_file(name, file, revision=revision)]
     if weights:
@@ -42,9 +40,16 @@ def peft_base(name: str, revision: str | None) -> PeftBase | None:
             "the adapter is merged into those weights, it would be applied twice. Move adapter_config.json "
             "and adapter_model.* to a folder of their own, then give the one folder that you mean."
         )
-    if not base:
-        raise InputError(f"{name} is a PEFT adapter that names no base. Set base_model_name_or_path in it.")
-    return PeftBase(locate(str(base)), base_revision or None)
+    named = str(config.get("base_model_name_or_path") or "")
+    base = None
+    with suppress(InputError):  # a path on the machine that trained the adapter
+        base = PeftBase(locate(named), config.get("revision") or None)
+    if base is None or base == (name, revision):
+        raise InputError(
+            f"{name} is a PEFT adapter, and there is no base model at {named!r}. Set base_model_name_or_path "
+            "in its adapter_config.json to the base's folder or hub id."
+        )
+    return base
 
 
 def attach_adapter(base: PreTrainedModel, name: str, revision: str | None, tokens: int) -> PreTrainedModel:
