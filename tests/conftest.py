@@ -43,7 +43,8 @@ class Kit:
         amateur = tiny.random_model("gpt2", seed=5)
         base = tiny.perturbed(model)
         folders = [
-            tiny.save(root / name, own) for name, own in [("model", model), ("base", base), ("am", amateur)]
+            tiny.save(root / name, module)
+            for name, module in [("model", model), ("base", base), ("am", amateur)]
         ]
         extract(folders[1], folders[0], root / "adapter", rank=8, progress=False)
         peft = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folders[0]), root / "adapter")

@@ -30,7 +30,7 @@ def test_queries_are_scored_in_order_and_fail_alone(llm):
     first, bad, last = llm.score_each([good, Query(Request(), [" a"]), good])
     assert isinstance(bad, InputError)
     expected = llm.score(good.request, good.continuations)
-    assert [[score.logprob for score in own] for own in (first, last)] == [
+    assert [[score.logprob for score in scores] for scores in (first, last)] == [
         pytest.approx(expected, abs=1e-4)
     ] * 2
 

@@ -19,13 +19,13 @@ EVERY = {"cite": True, "cite_threshold": -1e6}
 
 def logprob(kit, prompt, text, before=""):
     tokens, start = kit.tokenizer.encode(prompt), kit.tokenizer.encode(before, add_special_tokens=False)
-    own = kit.tokenizer.encode(text, add_special_tokens=False)
-    rows = ref.run(kit.model, [*tokens, *start, *own]).logits[0, -len(own) - 1 : -1].log_softmax(-1)
-    return float(rows[range(len(own)), own].sum())
+    targets = kit.tokenizer.encode(text, add_special_tokens=False)
+    rows = ref.run(kit.model, [*tokens, *start, *targets]).logits[0, -len(targets) - 1 : -1].log_softmax(-1)
+    return float(rows[range(len(targets)), targets].sum())
 
 
 def table(citation):
-    return {(own.document, own.text): own.dependence for own in citation.sources}
+    return {(span.document, span.text): span.dependence for span in citation.sources}
 
 
 @pytest.mark.parametrize("engine", ["llm", "untuned"])
@@ -34,7 +34,7 @@ def test_each_sentence_gets_its_own_fall_in_log_probability(kit, engine, request
     llm = request.getfixturevalue(engine)
     method = recite(kit.tokenizer, "Nörth.\n1901\nÉnd")
     done = llm.generate(QUESTION, context=DOCUMENTS, method=method, cite="sentence", cite_threshold=-1e6)
-    assert [own.text for own in done.citations] == ["Nörth.", "1901", "Énd"]
+    assert [citation.text for citation in done.citations] == ["Nörth.", "1901", "Énd"]
     without = {
         (0, CONTEXT): "It is cold. Ice forms in May.",
         (2, "It is cold."): f"{CONTEXT}\n\nIce forms in May.",
@@ -47,7 +47,7 @@ def test_each_sentence_gets_its_own_fall_in_log_probability(kit, engine, request
         assert table(citation) == pytest.approx(wanted, abs=2e-3)
         assert citation.dependence == pytest.approx(whole - logprob(kit, qa_prompt(" "), *said), abs=2e-3)
         assert list(table(citation)) == sorted(wanted, key=wanted.get, reverse=True)
-        assert all(DOCUMENTS[own.document][own.start : own.end] == own.text for own in citation.sources)
+        assert all(DOCUMENTS[span.document][span.start : span.end] == span.text for span in citation.sources)
     assert llm.stats.kv_bytes == 0
 
 
@@ -119,7 +119,7 @@ def test_only_what_truncation_kept_is_cited(kit):
     llm = LLM(kit.folder, max_model_len=160, device="cpu")
     documents = ["It is cold.", CONTEXT * 9, "Never read."]
     done = llm.generate(QUESTION, context=documents, truncate=True, max_tokens=8, **EVERY)
-    sources = {own.document: own.text for own in done.citations[0].sources}
+    sources = {span.document: span.text for span in done.citations[0].sources}
     assert sources.keys() == {0, 1}
     assert documents[1].startswith(sources[1])
     assert sources[1] != documents[1]
@@ -128,7 +128,9 @@ def test_only_what_truncation_kept_is_cited(kit):
 def test_preempted_requests_cite_the_same(kit, llm):
     requests = [Request(QUESTION, context=[f"{index} {CONTEXT}", "It is cold."]) for index in range(4)]
     tight = LLM(kit.folder, kv_memory=runner_of(llm).cache_bytes(520), max_step_tokens=40, device="cpu")
-    found, wanted = (own.generate(requests, max_tokens=60, ignore_eos=True, **EVERY) for own in (tight, llm))
+    found, wanted = (
+        engine.generate(requests, max_tokens=60, ignore_eos=True, **EVERY) for engine in (tight, llm)
+    )
     assert tight.stats.preemptions
     for first, second in zip(found, wanted, strict=True):
         assert table(first.citations[0]) == pytest.approx(table(second.citations[0]), abs=5e-3)
@@ -200,5 +202,5 @@ def test_generate_and_run_cite(cli, kit, llm, tmp_path):
     command = ["run", rows, "--output", tmp_path / "out.jsonl", *flags]
     assert cli(*command, "--cite-by", "sentence").status == 0
     sources = json.loads((tmp_path / "out.jsonl").read_text())["citations"][0]["sources"]
-    assert sorted((own["document"], own["start"]) for own in sources) == [(0, 0), (1, 0), (1, 12)]
+    assert sorted((span["document"], span["start"]) for span in sources) == [(0, 0), (1, 0), (1, 12)]
     assert "options changed" in cli(*command).err

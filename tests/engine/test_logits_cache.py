@@ -32,8 +32,8 @@ def test_every_method_gives_its_own_result(kit, llm, settings):
     requests += [
         Request(QUESTION, context=CONTEXT, method=spec, beams=3, **SHORT) for spec in ("cad", "adacad")
     ]
-    assert [own.token_ids for own in shared.generate(requests)] == [
-        own.token_ids for own in llm.generate(requests)
+    assert [result.token_ids for result in shared.generate(requests)] == [
+        result.token_ids for result in llm.generate(requests)
     ]
     queries = [
         Query(Request(QUESTION, context=CONTEXT, method=kit.spec(spec)), [" north", " south", " north"])
@@ -41,7 +41,9 @@ def test_every_method_gives_its_own_result(kit, llm, settings):
         if spec in SCORING_SPECS
     ]
     for ours, theirs in zip(shared.score_each(queries), llm.score_each(queries), strict=True):
-        assert [own.logprob for own in ours] == pytest.approx([own.logprob for own in theirs], abs=1e-3)
+        assert [result.logprob for result in ours] == pytest.approx(
+            [result.logprob for result in theirs], abs=1e-3
+        )
     assert shared.stats.kv_bytes == 0
 
 
@@ -78,7 +80,7 @@ def test_a_follower_goes_on_when_its_leader_is_cancelled(kit, llm):
 
 def test_a_query_has_its_own_method_and_floor(kit, llm):
     spec = "lgcd:base=self,candidates=1"
-    own, given = TokenQuery([5, 6], [7, 8], spec, -20), TokenQuery([5, 6], [7, 8])
-    (floored,), (plain,) = llm.score_each([own, given])
+    result, given = TokenQuery([5, 6], [7, 8], spec, -20), TokenQuery([5, 6], [7, 8])
+    (floored,), (plain,) = llm.score_each([result, given])
     assert floored.logprob == pytest.approx(-40)
     assert floored == next(llm.score_each([given], method=spec, mask_floor=-20))[0] != plain

@@ -97,14 +97,16 @@ def test_kept_caches_give_way_to_a_request_that_needs_the_whole_budget(kit, untu
 def test_overlapping_prompts_under_any_limits(kit, untuned, prompts, room, chunk, batch, runner):
     limits = {"max_step_tokens": chunk, "max_batch": batch, "kv_memory": room * TOKEN_BYTES}
     llm = fresh(kit, speculation=True, runner=runner, **limits)
-    requests = [Request(prompt="".join(own), contrast_prompt="".join(own[:-1]), **SHORT) for own in prompts]
+    requests = [
+        Request(prompt="".join(parts), contrast_prompt="".join(parts[:-1]), **SHORT) for parts in prompts
+    ]
     # Open streams, so that scoring and beams meet running texts as well as finished ones.
     streams = [
         llm.stream(request, beams=1 + (index == 2 and runner == "packed" and room > 2000))
         for index, request in enumerate(requests)
     ]
-    for own in prompts[:2]:
-        request = Request(prompt="".join(own))
+    for parts in prompts[:2]:
+        request = Request(prompt="".join(parts))
         assert llm.score(request, ["a", " bc"]) == pytest.approx(
             untuned.score(request, ["a", " bc"]), abs=1e-3
         )

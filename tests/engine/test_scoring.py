@@ -78,7 +78,7 @@ def test_joins_are_handled_as_lm_eval_does(kit, llm):
 def test_a_chat_prompt_with_a_context(kit, chat_llm):
     turn = "<s><|turn|>user\n{}Why?<|end|><|turn|>assistant"
     context = "So. \nUsing only the references listed above, answer the following question: \n"
-    rule = ref.adacad(*(ref.view(kit.model, encode(kit, turn.format(own))) for own in (context, "")))
+    rule = ref.adacad(*(ref.view(kit.model, encode(kit, turn.format(text))) for text in (context, "")))
     expected = ref.score(rule, encode(kit, "\nYes"))
     assert chat_llm.score("Why?", ["Yes"], context="So.") == pytest.approx([expected], abs=1e-3)
 

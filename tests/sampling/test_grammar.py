@@ -16,8 +16,8 @@ def test_every_method_keeps_to_a_schema_with_or_without_drafts(llm, untuned, kit
     # The context offers drafts, some of which break the schema.
     context = f'{CONTEXT} ["ab", "north", "ab", "no", "서울"]'
     ours, theirs = (
-        own.generate(QUESTION, context=context, method=kit.spec(spec), response_format=FORMAT)
-        for own in (llm, untuned)
+        engine.generate(QUESTION, context=context, method=kit.spec(spec), response_format=FORMAT)
+        for engine in (llm, untuned)
     )
     assert ours.token_ids == theirs.token_ids
     assert 4 <= len(items := json.loads(ours.text)) <= 6

@@ -99,13 +99,18 @@ def test_cd_with_min_tokens_where_only_eos_is_plausible(kit):
 
 
 def test_a_request_overrides_the_call(llm):
-    own, shared = llm.generate(
+    first, shared = llm.generate(
         [Request(QUESTION, method="plain", max_tokens=2), QUESTION],
         context=CONTEXT,
         method="cad",
         max_tokens=3,
     )
-    assert (own.method, len(own.token_ids), shared.method, len(shared.token_ids)) == ("plain", 2, "cad", 3)
+    assert (first.method, len(first.token_ids), shared.method, len(shared.token_ids)) == (
+        "plain",
+        2,
+        "cad",
+        3,
+    )
     assert llm.generate([]) == []
 
 

@@ -26,7 +26,7 @@ def small(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def own(small):
+def builtin(small):
     return LLM(small.folder, device="cpu", max_model_len=scaling.WINDOW)
 
 

@@ -1,13 +1,16 @@
 """vLLM's own scheduler and sampler, stepped in this process, against our engine."""
 
+import json
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import pytest
 import tiny
-from scaling import GPUS, WINDOW, pairs, scheduler, start, text
+from scaling import ENGINE, GPUS, WINDOW, pairs, scheduler, start, text
 
 from counterpoint import LLM, AdaCAD, GenerationError, InputError, Request
+from counterpoint.backends.vllm.launch import vllm_config
+from counterpoint.config import EngineConfig
 from counterpoint.methods import load_methods
 
 # A block of 32 tokens takes 32 KiB, so this pool holds two or three pairs.
@@ -24,13 +27,13 @@ def tight(small, request):
 
 
 def tokens(results):
-    assert [own.error for own in results] == [None] * len(results)
-    return [own.token_ids for own in results]
+    assert [result.error for result in results] == [None] * len(results)
+    return [result.token_ids for result in results]
 
 
-def expected(own, requests):
-    wanted = tokens(own.generate(requests))
-    plain = tokens(own.generate([replace(request, method="plain") for request in requests]))
+def expected(builtin, requests):
+    wanted = tokens(builtin.generate(requests))
+    plain = tokens(builtin.generate([replace(request, method="plain") for request in requests]))
     assert all(map(list.__ne__, wanted, plain))
     return wanted
 
@@ -52,17 +55,17 @@ def close(left, right):
     return left == (pytest.approx(right, abs=2e-3) if isinstance(right, float) else right)
 
 
-def test_every_context_method_gives_our_engines_tokens(roomy, own):
+def test_every_context_method_gives_our_engines_tokens(roomy, builtin):
     methods = ["cad", "adacad", "adacad:floor=0.9", "confcd", "coiecd", "arr", "cad:alpha=3,plausibility=0.2"]
     methods += ["auto"]
     requests = [Request("Where?", context=text(3, 12), method=name, max_tokens=24) for name in methods]
-    assert tokens(roomy.generate(requests)) == expected(own, requests)
+    assert tokens(roomy.generate(requests)) == expected(builtin, requests)
     assert roomy.runner.name == "vllm"
 
 
-def test_whole_results_are_our_engines(roomy, own):
+def test_whole_results_are_our_engines(roomy, builtin):
     schema = {"type": "json_schema", "json_schema": {"schema": {"enum": ["north", "south"]}}}
-    (first,) = own.generate(pairs(1))
+    (first,) = builtin.generate(pairs(1))
     cases = [
         {"trace": True, "trace_top": 2, "logprobs": 3},
         {"method": "plain"},
@@ -77,49 +80,71 @@ def test_whole_results_are_our_engines(roomy, own):
     ]
     requests = [pairs(1, **case)[0] for case in cases]
     requests.append(Request(prompt="a", contrast_prompt="z" * (WINDOW - 6), ignore_eos=True))
-    for theirs, ours in zip(roomy.generate(requests), own.generate(requests), strict=True):
+    for theirs, ours in zip(roomy.generate(requests), builtin.generate(requests), strict=True):
         assert ours.error is None
         assert close(asdict(theirs), asdict(ours)), (theirs, ours)
     assert_nothing_is_left(roomy)
 
 
 @needs_float32_lora
-def test_lgcd_runs_its_adapter_as_a_lora(roomy, own, small):
+def test_lgcd_runs_its_adapter_as_a_lora(roomy, builtin, small):
     specs = [
         f"lgcd:adapter={small.adapter},beta=3",
         f"lgcd:base={small.base},rank=4,beta=3,threshold=adaptive",
     ]
     requests = [
-        Request(prompt=own, method=spec, max_tokens=16) for spec in specs for own in ("", text(1, 20))
+        Request(prompt=prompt, method=spec, max_tokens=16) for spec in specs for prompt in ("", text(1, 20))
     ]
-    wanted = expected(own, requests)
+    wanted = expected(builtin, requests)
     assert wanted[:2] != tokens(
-        own.generate([replace(own, method="lgcd:base=self,beta=3") for own in requests[:2]])
+        builtin.generate([replace(request, method="lgcd:base=self,beta=3") for request in requests[:2]])
     )
     # The second time, each branch finds its own blocks in the prefix cache, and not the other's.
     for _ in range(2):
         results = roomy.generate(requests)
         assert tokens(results) == wanted
-    assert [result.gate_rate for result in results] == [result.gate_rate for result in own.generate(requests)]
+    assert [result.gate_rate for result in results] == [
+        result.gate_rate for result in builtin.generate(requests)
+    ]
     with pytest.raises(InputError, match="max_lora_rank"):
         roomy.prepare(f"lgcd:base={small.base},rank=40,scope=all")
 
 
-def test_prefixes_are_reused_up_to_a_blocks_edge(roomy, own):
+def test_prefixes_are_reused_up_to_a_blocks_edge(roomy, builtin):
     requests = [
         Request(prompt="q" * size, contrast_prompt="r" * 32, method="cad:alpha=2", max_tokens=6)
         for size in (63, 64, 65)
     ]
-    wanted, before = expected(own, requests), roomy.stats.tokens_reused
+    wanted, before = expected(builtin, requests), roomy.stats.tokens_reused
     assert [tokens(roomy.generate(requests)) for _ in range(2)] == [wanted] * 2
     assert roomy.stats.tokens_reused - before >= 32 + 32 + 64
 
 
-def test_a_method_from_a_file_reaches_the_workers_and_fails_alone(roomy, own):
+@pytest.mark.parametrize(
+    ("first", "second", "shares"), [("a", "a", True), ("a", "b", False), (None, "a", False), ("", "", False)]
+)
+def test_only_equal_salts_share_either_branch(roomy, first, second, shares):
+    roomy.clear_prefixes()
+    request = Request(prompt="s" * 70, contrast_prompt="t" * 70, max_tokens=2)
+    roomy.generate(request, cache_salt=first)
+    before = roomy.stats.tokens_reused
+    roomy.generate(request, cache_salt=second)
+    assert roomy.stats.tokens_reused - before == (128 if shares else 0)
+
+
+def test_yarn_gives_the_window_that_it_gives_on_our_engine(tmp_path):
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+    model = tiny.random_model(head_dim=32, max_position_embeddings=128, rope_parameters=yarn)
+    folder = tiny.save(tmp_path, model)
+    config = vllm_config(folder, EngineConfig(engine_args=json.loads(json.dumps(ENGINE))))
+    assert config.model_config.max_model_len == LLM(folder, device="cpu").info.window == 512
+
+
+def test_a_method_from_a_file_reaches_the_workers_and_fails_alone(roomy, builtin):
     load_methods(Path(__file__).parents[1] / "support" / "server_methods.py")
     with pytest.warns(match="1 of 2"):
         failed, fine = roomy.generate([Request(prompt="a", method="fail:message=boom"), *pairs(1)])
-    assert ("boom" in failed.error, [fine.token_ids]) == (True, expected(own, pairs(1)))
+    assert ("boom" in failed.error, [fine.token_ids]) == (True, expected(builtin, pairs(1)))
 
 
 @dataclass(frozen=True)
@@ -164,7 +189,7 @@ def test_a_pair_out_of_step_fails_and_gives_no_text(roomy, monkeypatch):
 
 @BOTH
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "seed": 5}], ids=["greedy", "sampled"])
-def test_late_chunked_crowded_and_preempted_pairs_stay_exact(tight, own, sampling):
+def test_late_chunked_crowded_and_preempted_pairs_stay_exact(tight, builtin, sampling):
     requests = pairs(6, max_tokens=36, **sampling)
     tight.clear_prefixes()
     before, streams, halves = tight.stats.preemptions, [], []
@@ -173,7 +198,7 @@ def test_late_chunked_crowded_and_preempted_pairs_stay_exact(tight, own, samplin
         tight._engine.step()
         halves += list(scheduler(tight)._mates.items())[-1:]
     assert [[token for piece in stream for token in piece.token_ids] for stream in streams] == expected(
-        own, requests
+        builtin, requests
     )
     assert all(list(twin.output_token_ids) == list(lead.output_token_ids) != [] for twin, lead in halves)
     assert tight.stats.preemptions > before
@@ -181,14 +206,14 @@ def test_late_chunked_crowded_and_preempted_pairs_stay_exact(tight, own, samplin
 
 
 @BOTH
-def test_aborts_take_both_halves_and_harm_no_other(tight, own):
+def test_aborts_take_both_halves_and_harm_no_other(tight, builtin):
     requests = pairs(5)
     streams = [tight.stream(request) for request in requests]
     next(streams[0])
     for index in (0, 2, 4):
         streams[index].close()
     kept = [[token for piece in streams[index] for token in piece.token_ids] for index in (1, 3)]
-    assert kept == expected(own, requests)[1::2]
+    assert kept == expected(builtin, requests)[1::2]
     assert_nothing_is_left(tight)
 
 
@@ -203,25 +228,25 @@ def test_a_pair_too_large_for_the_pool_is_refused_and_the_largest_runs(tight, sm
         tight.prepare(f"lgcd:adapter={small.adapter}")
 
 
-def test_lgcd_is_close_in_half_precision(own, small):
+def test_lgcd_is_close_in_half_precision(builtin, small):
     def scores(llm, source):
         request = Request(prompt=text(1, 20), method=f"lgcd:{source},beta=3", max_tokens=1, logprobs=20)
         return {entry.token_id: entry.contrasted for entry in llm.generate(request).logprobs[0].top}
 
-    wanted = scores(own, f"adapter={small.adapter}")
+    wanted = scores(builtin, f"adapter={small.adapter}")
 
     def distance(found):
         return max(abs(wanted[token] - found.get(token, -99)) for token in list(wanted)[:5])
 
     halved = start(small.folder, "float16", enable_lora=True)
-    assert distance(scores(halved, f"adapter={small.adapter}")) < distance(scores(own, "base=self")) / 10
+    assert distance(scores(halved, f"adapter={small.adapter}")) < distance(scores(builtin, "base=self")) / 10
 
 
 def test_sliding_windows_stay_exact(tmp_path):
     model = tiny.random_model("gemma3_text", head_dim=32, sliding_window=40, tie_word_embeddings=False)
     folder, requests = tiny.save(tmp_path, model), pairs(4)
-    own = LLM(folder, device="cpu")
-    assert tokens(start(folder).generate(requests)) == expected(own, requests)
+    builtin = LLM(folder, device="cpu")
+    assert tokens(start(folder).generate(requests)) == expected(builtin, requests)
 
 
 @pytest.mark.parametrize(

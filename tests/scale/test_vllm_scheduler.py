@@ -58,10 +58,10 @@ def crowd(chance, block_size, adapters):
         )
 
 
-def run_model(own, plan, step):
+def run_model(paired, plan, step):
     names = list(plan.num_scheduled_tokens)
     # A half that was scheduled alone has been preempted by now. It samples all the same.
-    sampled = [[] if own.requests[name].is_prefill_chunk else [step % 200] for name in names]
+    sampled = [[] if paired.requests[name].is_prefill_chunk else [step % 200] for name in names]
     output = ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled)
     output.ec_connector_output = {name: TokenReport().model_dump_json() for name in names}
     return output
@@ -71,27 +71,27 @@ def run_model(own, plan, step):
 def test_every_crowd_finishes_with_its_halves_in_step(roomy, overlapping):
     for seed in range(300):
         chance = random.Random(seed)
-        own = cramped(scheduler(roomy), chance, overlapping)
-        requests = list(crowd(chance, own.block_size, [1, 2] if own.lora_config else []))
+        paired = cramped(scheduler(roomy), chance, overlapping)
+        requests = list(crowd(chance, paired.block_size, [1, 2] if paired.lora_config else []))
         arrivals, in_flight, twins, aborted = deque(requests), deque(), {}, set()
         for step in range(STEPS):
             while arrivals and chance.random() < 0.5:
-                own.add_request(request := arrivals.popleft())
-                twins[request] = own._mates.get(request, request)
+                paired.add_request(request := arrivals.popleft())
+                twins[request] = paired._mates.get(request, request)
             if twins and chance.random() < 0.01:
                 aborted.add(victim := chance.choice(list(twins)))
-                own.finish_requests(victim.request_id, RequestStatus.FINISHED_ABORTED)
-            in_flight.append((plan := own.schedule(), run_model(own, plan, step)))
+                paired.finish_requests(victim.request_id, RequestStatus.FINISHED_ABORTED)
+            in_flight.append((plan := paired.schedule(), run_model(paired, plan, step)))
             if len(in_flight) > overlapping:
-                for result in own.update_from_output(*in_flight.popleft()).values():
+                for result in paired.update_from_output(*in_flight.popleft()).values():
                     for output in result.outputs:
                         assert not output.request_id.endswith(TWIN)
                         assert (
                             TokenReport.model_validate_json(output.kv_transfer_params[KEY][0]).error is None
                         ), seed
-            if not arrivals and not own.requests:
+            if not arrivals and not paired.requests:
                 break
-        assert (own.requests, own._mates, own.get_kv_cache_usage()) == ({}, {}, 0), seed
+        assert (paired.requests, paired._mates, paired.get_kv_cache_usage()) == ({}, {}, 0), seed
         for lead in set(requests) - aborted:
             assert lead.num_output_tokens == lead.max_tokens, seed
             assert list(lead.output_token_ids) == list(twins[lead].output_token_ids), seed

@@ -54,11 +54,13 @@ class BuiltinBackend(Backend):
 
     @classmethod
     def start(cls, model: object, tokenizer: PreTrainedTokenizerBase | None, config: EngineConfig) -> Self:
+        """Loads the model with transformers, and puts it on the fastest runner that fits it."""
         if config.engine_args:
             raise InputError("engine_args are for vLLM. Set the backend to vllm, or leave them out.")
         return cls(TransformersModel.load(model, tokenizer, config), config)
 
     def second_model(self, name: str) -> RunnerModel:
+        """The model of that name. It is loaded on first use, and may be the main model itself."""
         origin = Origin(locate(name), None)
         if origin not in self.models:
             self._add_model(self.main.load_second_model(origin.name))
@@ -67,6 +69,7 @@ class BuiltinBackend(Backend):
     def check_supported(
         self, method: Method, branches: Sequence[Branch], options: DecodingOptions, scoring: bool
     ) -> None:
+        """Refuses a method that needs hidden states or a shared cache where the model cannot give them."""
         info, runner = self.main.info, self.main.runner
         if needs_hidden_states(method, branches):
             if info.has_encoder:
@@ -84,9 +87,11 @@ class BuiltinBackend(Backend):
 
     @property
     def kv_limit(self) -> float:
+        """The KV budget of all its models together, in bytes."""
         return self._budget.limit
 
     def kv_bytes_needed(self, plan: Plan, new_tokens: int, forks: int) -> int:
+        """The least KV memory that a plan takes alone, in bytes."""
         needed = 0
         for branch in plan.branches:
             if branch.branch.borrows_cache:
@@ -99,6 +104,7 @@ class BuiltinBackend(Backend):
         return needed
 
     def generation_job(self, planned: GenerationPlan, streamed: bool) -> TextJob:
+        """Contrastive search, beam search or ordinary decoding, as the method and the options ask."""
         lanes, output = _lanes(planned.plan), TextHandle(planned.spec, streamed)
         if isinstance(planned.plan.method, Lookahead):
             return SearchJob(lanes, output, planned.sampler)
@@ -107,13 +113,16 @@ class BuiltinBackend(Backend):
         return GenerateJob(lanes, output, planned.sampler, self._config.speculation)
 
     def scoring_job(self, planned: ScoringPlan) -> ScoreJob:
+        """A job that scores the plan's continuations."""
         return ScoreJob(_lanes(planned.plan), planned)
 
     def runners(self) -> dict[str, RunnerChoice]:
+        """The runner of each loaded model, by the model's name."""
         models = list(self.models.values())
         return {model.info.name: RunnerChoice(model.runner.name, model.runner.reason) for model in models}
 
     def stats(self) -> Stats:
+        """The scheduler's figures, and the sum of the runners' counts."""
         scheduler = self.engine.scheduler
         runners = [model.runner for model in list(self.models.values())]
         prefix_bytes = scheduler.prefixes.size()

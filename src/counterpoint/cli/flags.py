@@ -76,10 +76,12 @@ class DerivedGroup(Group):
 
     @classmethod
     def flags(cls) -> list[inspect.Parameter]:
+        """A flag for each of the model's fields."""
         model_fields = cls.model.model_fields.items()
         return [flag_for(name, field, cls.panel) for name, field in model_fields if name not in cls.left_out]
 
     def given(self) -> dict[str, Any]:
+        """The flags that the user set, with JSON objects parsed."""
         model_fields = self.model.model_fields
         return {
             name: value if name in self.left_out else read_flag(name, model_fields[name], value)
@@ -127,6 +129,7 @@ class BackendLoading(Loading):
 
     @classmethod
     def flags(cls) -> list[inspect.Parameter]:
+        """The derived flags, and `--engine-arg`, which takes one pair at a time."""
         help = "NAME=VALUE for vLLM, such as tensor_parallel_size=2. Repeatable."
         pairs = Annotated[list[str] | None, model_flag(help, "--engine-arg")]
         engine_args = inspect.Parameter(
@@ -135,6 +138,7 @@ class BackendLoading(Loading):
         return [*super().flags(), engine_args]
 
     def given(self) -> dict[str, Any]:
+        """The flags that the user set, with the `--engine-arg` pairs as one mapping."""
         given = super().given()
         if "engine_args" in given:
             given["engine_args"] = read_pairs("--engine-arg", given["engine_args"])
@@ -211,6 +215,7 @@ class Citing(Group):
     ] = None
 
     def given(self) -> dict[str, Any]:
+        """The options `cite` and `cite_threshold`, if any of these flags is set."""
         given = super().given()
         return given and {"cite": self.cite_by or "document", "cite_threshold": self.cite_threshold}
 
@@ -242,6 +247,7 @@ class Files(Group):
     context_between: ContextBetween = None
 
     def given(self) -> dict[str, Any]:
+        """The flags that the user set, with the `--column` pairs as one mapping."""
         given = super().given()
         if self.columns:
             pairs = [text.partition("=") for text in self.columns]

@@ -23,10 +23,12 @@ class BuiltinEngine(Engine):
         self._closed = False
 
     def add(self, job: AnyJob) -> None:
+        """Puts a job at the end of the queue."""
         # No lock, which a thread that steps without pause would keep for long. Appending is atomic.
         self.scheduler.waiting.append(job)
 
     def cancel(self, job: AnyJob) -> None:
+        """Frees the job's caches now, or at the end of the step in progress."""
         job.output.cancelled = True
         # Never waits: the garbage collector can close a stream from inside a step.
         if self._lock.acquire(blocking=False):
@@ -36,18 +38,21 @@ class BuiltinEngine(Engine):
                 self._lock.release()
 
     def clear_prefixes(self) -> None:
+        """Empties the prefix cache and the logits cache."""
         with self._lock:
             self.scheduler.logits_cache.trim(0)
             while self.scheduler.prefixes.evict():
                 pass
 
     def close(self) -> None:
+        """Fails every job, also any that is added later, and frees all caches."""
         # Set before the lock is asked for, because a thread that steps without pause would keep it.
         self._closed = True
         self.step()
         self.clear_prefixes()
 
     def step(self) -> None:
+        """Schedules, runs each model once, and lets the jobs go on."""
         with self._lock, torch.inference_mode():
             try:
                 if self._closed:

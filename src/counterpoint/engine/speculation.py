@@ -83,6 +83,7 @@ class NgramDrafter(Drafter):
             self._append(token)
 
     def propose(self, limit: int, break_even: float) -> Proposal:
+        """Follows the longest match, token by token, while the chance that all are right still pays."""
         yield from ()
         tail, draft, chance = self._text[-self.LONGEST :], Draft(), 1.0
         while len(draft.tokens) < limit:
@@ -94,6 +95,7 @@ class NgramDrafter(Drafter):
         return draft
 
     def accept(self, token: int) -> None:
+        """Adds a chosen token to the text, and counts whether it would have been guessed."""
         # A guess is free to check, so the odds keep up even while nothing is drafted.
         length, guess = self._guess(self._text)
         if length:
@@ -129,6 +131,7 @@ class RivalDrafter(Drafter):
         self._guesses: list[tuple[int, int]] = []
 
     def propose(self, limit: int, break_even: float) -> Proposal:
+        """Runs the small model a token at a time, while one more guess pays for its pass."""
         draft, chance = Draft(), 1.0
         self._guesses = []
         # A further pass of the small model is wasted if an earlier guess fails.
@@ -150,6 +153,7 @@ class RivalDrafter(Drafter):
         return draft
 
     def accept(self, token: int) -> None:
+        """Counts whether the chosen token was the one guessed."""
         if self._guesses:
             kind, guess = self._guesses.pop(0)
             self._odds.note(kind, guess == token)

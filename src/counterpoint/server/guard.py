@@ -22,6 +22,7 @@ class Guard:
         self._hosts = {_host_name(host) for host in service.settings.hosts}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Passes a request on to the app, or answers it with a refusal."""
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         begun = False

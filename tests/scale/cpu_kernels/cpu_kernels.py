@@ -18,7 +18,7 @@ def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, sca
     for start, end, length, blocks in zip(starts, starts[1:], seq_lens.tolist(), block_table, strict=False):
         used = blocks[: -(-length // size)].long()
         keys, values = (
-            own[used].transpose(0, 1).flatten(1, 2)[:, :length] for own in (key_cache, value_cache)
+            cache[used].transpose(0, 1).flatten(1, 2)[:, :length] for cache in (key_cache, value_cache)
         )
         distance = torch.arange(length - (end - start), length)[:, None] - torch.arange(length)
         visible = (distance >= 0) & (distance < (window if window > 0 else length))

@@ -51,10 +51,12 @@ class VllmBackend(Backend):
 
     @classmethod
     def start(cls, model: object, tokenizer: PreTrainedTokenizerBase | None, config: EngineConfig) -> Self:
+        """Starts vLLM with our scheduler and worker."""
         return cls(start_vllm(model, tokenizer, config))
 
     @classmethod
     def arguments_for(cls, methods: Sequence[Method], arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Refuses methods that vLLM cannot run, and switches LoRA on if one needs an adapter."""
         uses_adapter = False
         for method in methods:
             branches = outline_branches(method)
@@ -65,11 +67,13 @@ class VllmBackend(Backend):
         return {**arguments, "engine_args": {"enable_lora": True, **arguments.get("engine_args", {})}}
 
     def second_model(self, name: str) -> NoReturn:
+        """Always raises, because vLLM holds one model."""
         raise InputError(f"vLLM runs one model, so it cannot also run {name}. Use the default backend.")
 
     def check_supported(
         self, method: Method, branches: Sequence[Branch], options: DecodingOptions, scoring: bool
     ) -> None:
+        """Refuses scoring, citations, beams, and any method that is not a pair of branches on one model."""
         if scoring:
             raise _cannot_score()
         _check_method(method, branches)
@@ -85,12 +89,15 @@ class VllmBackend(Backend):
 
     @property
     def kv_limit(self) -> float:
+        """The size of vLLM's KV cache, in bytes."""
         return self._cache_size.usable_bytes
 
     def kv_bytes_needed(self, plan: Plan, new_tokens: int, forks: int) -> int:
+        """The bytes of the whole blocks that a plan's branches fill."""
         return sum(self._cache_size.bytes_for(len(branch.prompt) + new_tokens) for branch in plan.branches)
 
     def generation_job(self, planned: GenerationPlan, streamed: bool) -> VllmJob:
+        """A job that sends the plan to vLLM as a pair of requests."""
         # The workers must know any method that the user has loaded from a file since the last request.
         sources = method_sources()
         if sources != self._sources_sent:
@@ -100,12 +107,15 @@ class VllmBackend(Backend):
         return VllmJob(planned, streamed)
 
     def scoring_job(self, planned: ScoringPlan) -> NoReturn:
+        """Always raises, because vLLM does not give us the logits of a prompt."""
         raise _cannot_score()
 
     def runners(self) -> dict[str, RunnerChoice]:
+        """The one model, with vLLM as its runner."""
         return {self.main.info.name: RunnerChoice("vllm", f"vLLM {SUPPORTED}, with paired requests")}
 
     def stats(self) -> Stats:
+        """The figures that came from vLLM's scheduler with the latest token."""
         jobs, counts = list(self.engine.sent.values()), self.engine.counts
         limit = self._cache_size.usable_bytes
         running = sum(len(job.transcript) > 0 for job in jobs)

@@ -65,9 +65,11 @@ class VllmEngine(Engine):
         """Held for every use of the link."""
 
     def add(self, job: VllmJob) -> None:
+        """Queues a job, to be sent in the next step."""
         self.arrivals.append(job)
 
     def cancel(self, job: VllmJob) -> None:
+        """Aborts the job in vLLM now, or at the end of the step in progress."""
         job.output.cancelled = True
         # Never waits: the garbage collector can close a stream from inside a step.
         if self.lock.acquire(blocking=False):
@@ -77,10 +79,12 @@ class VllmEngine(Engine):
                 self.lock.release()
 
     def clear_prefixes(self) -> None:
+        """Empties vLLM's prefix cache."""
         with self.lock:
             self.link.clear_prefixes()
 
     def close(self) -> None:
+        """Fails every unfinished job, and stops vLLM if we started it."""
         with self.lock:
             for job in [*self.arrivals, *self.sent.values()]:
                 job.output.finish(engine_closed())
@@ -90,6 +94,7 @@ class VllmEngine(Engine):
             self.link.close()
 
     def step(self) -> None:
+        """Sends the new jobs and reads the new tokens. Raises `GenerationError` once vLLM has stopped."""
         with self.lock:
             if self._stop_reason:
                 raise GenerationError(self._stop_reason)

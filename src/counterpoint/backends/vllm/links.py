@@ -88,12 +88,15 @@ class SteppedLink(Link):
         self.engine.add_request(name, prompt, params)
 
     def abort(self, names: Sequence[str]) -> None:
+        """Ends these requests."""
         self.engine.abort_request(list(names))
 
     def receive(self) -> list[Any]:
+        """Runs one step of vLLM, and returns its outputs."""
         return list(self.engine.step())
 
     def close(self) -> None:
+        """Stops vLLM's engine and its processes."""
         self.engine.engine_core.shutdown()
 
 
@@ -120,12 +123,14 @@ class ServedLink(Link):
         self._wait(add(self.engine))
 
     def abort(self, names: Sequence[str]) -> None:
+        """Ends these requests, on the server's event loop."""
         self._wait(self.engine.abort(names))
 
     def close(self) -> None:
         """The engine is the server's, and runs on."""
 
     def receive(self) -> list[Any]:
+        """Waits briefly for an output, and returns all that have come."""
         outputs = []
         with suppress(Empty):
             outputs.append(self._outputs.get(timeout=POLL_SECONDS))

@@ -56,15 +56,19 @@ class VllmModel(Model):
         return None if self.info.quantised else self._checkpoint.digests()
 
     def digests(self) -> dict[str, str] | None:
+        """A fingerprint of each matrix in the checkpoint, or `None` if it is quantised."""
         return self._digests
 
     def extract_adapter(self, wanted: ExtractedFrom) -> Path:
+        """The folder of the adapter towards a base, extracted from the two checkpoints on first use."""
         return self._extractions.folder(wanted, self._digests)
 
     def without_served_adapter(self) -> NoReturn:
+        """Always raises, because vLLM is never given a PEFT adapter as its model."""
         raise InputError("On vLLM, lgcd needs an adapter. Write lgcd:adapter=DIR or lgcd:base=MODEL.")
 
     def load_adapter(self, folder: Path, record: AdapterRecord) -> Lora:
+        """Checks the adapter against vLLM's limits, and has vLLM load it as a LoRA."""
         settings = self._engine.link.config.lora_config
         if settings is None:
             raise InputError('An adapter runs as a LoRA on vLLM. Pass engine_args={"enable_lora": True}.')

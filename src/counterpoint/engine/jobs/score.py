@@ -52,6 +52,7 @@ class ScoreJob(Job[OutputHandle[list[Score]]]):
         self._continuations = [Continuation(tokens) for tokens in scoring.continuations]
 
     def steps(self) -> Steps:
+        """Reads the prompt once, and then the continuations, a few at a time."""
         prompts = [list(lane.source or lane.tokens) for lane in self.lanes]
         # The prompt's last token predicts a continuation's first, so it is fed with each of them.
         last_tokens = [lane.tokens.pop() for lane in self.lanes]

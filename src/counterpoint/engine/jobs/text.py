@@ -36,6 +36,7 @@ class TextJob(Job[TextHandle]):
         """Writes the answer, and leaves a lane of the main branch first among `live_lanes`."""
 
     def steps(self) -> Steps:
+        """Writes the answer. If it is to be cited, its last piece waits for the citations."""
         yield from self._write()
         if self._awaiting_citations:
             last_piece, completion = self._awaiting_citations

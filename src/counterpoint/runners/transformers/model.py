@@ -76,6 +76,7 @@ class TransformersModel(RunnerModel):
         return cls(module, tokenizer or load_tokenizer(name, settings), Origin(name, config.revision), config)
 
     def load_second_model(self, name: str) -> "TransformersModel":
+        """Loads another model with this one's dtype and device, and checks that they share a vocabulary."""
         # The paged runner takes the whole budget as its pool, so only the main model is on it.
         runner = "auto" if self._config.runner == "paged" else self._config.runner
         changes: dict[str, Any] = {"revision": None, "max_model_len": None, "runner": runner}
@@ -97,19 +98,24 @@ class TransformersModel(RunnerModel):
 
     @property
     def has_early_exits(self) -> bool:
+        """Whether the output head is as wide as the hidden states."""
         hidden_size = getattr(self.module.config.get_text_config(decoder=True), "hidden_size", 0)
         return getattr(self.module.get_output_embeddings(), "in_features", None) == hidden_size
 
     def digests(self) -> dict[str, str] | None:
+        """A fingerprint of each matrix as it was loaded, or `None` if they are quantised or adapted."""
         return self._digests
 
     def extract_adapter(self, wanted: ExtractedFrom) -> Path:
+        """The folder of the adapter towards a base, extracted on first use."""
         return self._extractions.folder(wanted, self._digests)
 
     def load_adapter(self, folder: Path, record: AdapterRecord) -> Adapter:
+        """Reads an adapter's factors, to be applied to one branch's tokens in a pass."""
         return Adapter(self.module, read_factors(folder, record), folder)
 
     def without_served_adapter(self) -> Unadapted:
+        """The served PEFT adapter switched off. Raises if that would not give the base."""
         self._unadapted = self._unadapted or Unadapted(self.module)
         return self._unadapted
 

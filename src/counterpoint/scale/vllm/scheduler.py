@@ -18,6 +18,7 @@ class Scheduler(StockScheduler):
     """vLLM's scheduler, with a hidden twin for each request of ours. Users name it in `--scheduler-cls`."""
 
     def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> "Scheduler":
+        """Checks the configuration, and picks the subclass for vLLM's async scheduling if that is on."""
         check_config(vllm_config)
         return object.__new__(_Overlapping if vllm_config.scheduler_config.async_scheduling else cls)
 
