@@ -131,3 +131,8 @@ def test_declining(answer):
 )
 def test_answering_is_not_declining(answer):
     assert not declines(answer)
+
+
+def test_an_answer_cut_off_before_it_began_has_not_declined():
+    row = Row(1, "line 1", unanswerable=True)
+    assert [SCORES["match"](row, {"text": "", "finish_reason": end}) for end in ("stop", "length")] == [1, 0]

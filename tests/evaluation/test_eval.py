@@ -1,3 +1,5 @@
+"""`eval` from end to end: its tasks, its settings and its refusals."""
+
 import csv
 import gc
 import json
@@ -16,7 +18,7 @@ from counterpoint.evaluation.config import DataSettings, read_evaluation
 from counterpoint.evaluation.loading import load_task
 from counterpoint.evaluation.measures.scorer_models import other_languages
 
-OWN_METHODS = """
+CUSTOM_METHODS = """
 from counterpoint.methods import ContextContrast, Ruling
 
 WEIGHT = 1.0
@@ -52,9 +54,9 @@ def test_question_answering_from_end_to_end(evaluate, kit, out, llm):
     requests = [Request(row["question"], context=row["context"]) for row in questions(3)]
     expected = llm.generate(requests, method="adacad:floor=0.1", max_tokens=32, first_line=True, trace=True)
     assert [line["token_ids"] for line in saved_predictions(out, "adacad: floor=0.1")] == [
-        own.token_ids for own in expected
+        item.token_ids for item in expected
     ]
-    largest = sum(max(step.weight for step in own.trace) for own in expected) / 3
+    largest = sum(max(step.weight for step in item.trace) for item in expected) / 3
     assert entry["diagnostics"]["max_weight"] == pytest.approx(largest, abs=1e-4)
     assert entry["intervals"].keys() == entry["metrics"].keys() | entry["diagnostics"].keys()
 
@@ -80,7 +82,7 @@ def test_figures_differences_groups_and_averages(evaluate, data, out, tmp_path, 
         ("1", 1),
     ]
     averages = json.loads((out / "results.json").read_text())["averages"]
-    assert [own["metrics"]["match"] for own in averages] == [0.375, 1]
+    assert [item["metrics"]["match"] for item in averages] == [0.375, 1]
     assert result.out == (out / "table.md").read_text()
     assert "25.0 (11.2 to 46.9)" in result.out
     assert r"match, \%" in (out / "table.tex").read_text()
@@ -141,6 +143,15 @@ def test_a_row_with_no_answer_is_scored_on_declining(evaluate, data, out, monkey
     assert plain["metrics"] == {"match": 0.5, "exact": 0.5, "f1": 0.5, "declined": 0}
     assert cad["metrics"] == {"match": 0.75, "exact": 0.75, "f1": 0.75, "declined": 1}
     assert (plain["diagnostics"]["declined_wrongly"], cad["diagnostics"]["declined_wrongly"]) == (0, 0.5)
+
+
+def test_empty_answers_mark_the_task_only_for_questions_in_todays_folders(data):
+    def task(row, **more):
+        write_lines(data, [row | {"context": "C", "answers": []}])
+        return load_task(DataSettings(path=str(data)), **more).dataset.task
+
+    asked = {"question": "Who?"}
+    assert [task(asked), task(asked, released_defaults=True), task({})] == ["qa", "long", "summary"]
 
 
 def test_the_papers_measures_have_names_of_their_own(evaluate, data, out, monkeypatch):
@@ -255,7 +266,7 @@ def test_only_what_changed_is_generated_again(evaluate, data, out, tmp_path, mon
             asked.append((requests[0].method, len(requests))) or generate(llm, requests, **more)
         ),
     )
-    (code := tmp_path / "mine.py").write_text(OWN_METHODS)
+    (code := tmp_path / "mine.py").write_text(CUSTOM_METHODS)
 
     def rerun(*flags, methods=("plain", "eval-first", "eval-second")):
         asked.clear()
@@ -264,7 +275,7 @@ def test_only_what_changed_is_generated_again(evaluate, data, out, tmp_path, mon
 
     assert rerun("--limit", 3, methods=["plain"]) == [("plain", 3)]
     assert rerun() == [("plain", 1), ("eval-first", 4), ("eval-second", 4)]
-    code.write_text(OWN_METHODS.replace("0.5", "0.7") + "# A comment\n")
+    code.write_text(CUSTOM_METHODS.replace("0.5", "0.7") + "# A comment\n")
     assert rerun() == [("eval-second", 4)]
     file = out / by_system(out)["plain"]["predictions"]
     file.write_bytes(file.read_bytes()[:-20])
@@ -380,6 +391,7 @@ def test_mistakes_are_refused_before_a_model_loads(evaluate, monkeypatch, flags,
         ("limit: 1\nlimit: 2", "the key limit is repeated"),
         ("systems: [cad]\nlimit: few", "limit cannot be 'few'"),
         ("systems:\n\t- cad", "not valid YAML"),
+        ("systems:\n- name: cad\n  method:", "line 3 is not valid YAML: method has no value"),
         ("sytems: [cad]", "unknown key 'sytems'"),
         ("systems: [cad]\nmax_batch: many", "max_batch cannot be 'many'"),
         ("systems: [cad]\nseed: 2026-13-45", "not valid YAML"),
@@ -467,4 +479,4 @@ def test_mostly_empty_answers_get_a_warning(evaluate, out, monkeypatch):
     script_answers(monkeypatch, {"plain": ["", " ", "\n", "a"], "cad": ["", "", "a", "a"]})
     evaluate()
     warnings = json.loads((out / "results.json").read_text())["warnings"]
-    assert [own.split(",")[0] for own in warnings] == ["3 of 4 answers of plain on data are empty"]
+    assert [item.split(",")[0] for item in warnings] == ["3 of 4 answers of plain on data are empty"]

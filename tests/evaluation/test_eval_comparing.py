@@ -53,7 +53,7 @@ def test_differences_from_a_further_system(cli, kit, tmp_path, out, monkeypatch)
         kit.folder,
         "--output",
         out,
-        *(f"--method={own}" for own in answers),
+        *(f"--method={item}" for item in answers),
     ]
     assert cli(*command, "--also-against", "cad").status == 0
 
@@ -73,9 +73,9 @@ def test_differences_from_a_further_system(cli, kit, tmp_path, out, monkeypatch)
 
 def test_the_divergence_by_step_is_the_mean_of_the_traces(evaluate, out):
     evaluate("--task", "long", "--measure", "match", "--max-tokens", 3, "--ignore-eos")
-    traces = [own["trace"] for own in saved_predictions(out, "cad")]
+    traces = [item["trace"] for item in saved_predictions(out, "cad")]
     means = [sum(trace[step]["divergence"] for trace in traces) / 4 for step in range(3)]
-    assert [own["value"] for own in by_system(out)["cad"]["divergence_by_step"]] == pytest.approx(means)
+    assert [item["value"] for item in by_system(out)["cad"]["divergence_by_step"]] == pytest.approx(means)
     assert by_system(out)["plain"]["divergence_by_step"] == []
     assert f"{means[0]:.3f} (" in (out / "summary.md").read_text().partition("by step")[2]
 

@@ -45,13 +45,13 @@ def test_multiple_choice_by_text(evaluate, kit, data, out):
         for row in CHOICES
     ]
     assert [line["scores"] for line in saved_predictions(out, "plain")] == [
-        pytest.approx(own, abs=1e-3) for own in scores
+        pytest.approx(item, abs=1e-3) for item in scores
     ]
 
     def accuracy(size):
         picks = [
-            max(range(3), key=lambda at: own[at] / size(row["choices"][at]))
-            for own, row in zip(scores, CHOICES, strict=True)
+            max(range(3), key=lambda at: item[at] / size(row["choices"][at]))
+            for item, row in zip(scores, CHOICES, strict=True)
         ]
         return sum(pick == row["answer"] for pick, row in zip(picks, CHOICES, strict=True)) / 3
 
@@ -81,7 +81,7 @@ def test_multiple_choice_by_letter_with_examples_and_chat(evaluate, kit, chat_fo
 @pytest.mark.parametrize("answers", [("0", "1", "2"), ("1", "2", "3"), ("A", "b", "(C)"), ("x", "y", "z")])
 def test_the_right_choice_however_it_is_written(cli, kit, tmp_path, out, answers):
     (path := tmp_path / "a.csv").write_text(
-        "Question,A,B,C,Answer\n" + "".join(f"Q,x,y,z,{own}\n" for own in answers)
+        "Question,A,B,C,Answer\n" + "".join(f"Q,x,y,z,{item}\n" for item in answers)
     )
     assert cli("eval", path, "--model", kit.folder, "--method", "plain", "--output", out).status == 0
     assert [row["gold"] for row in read_lines(out / "rows.jsonl")] == [["x"], ["y"], ["z"]]

@@ -49,7 +49,7 @@ def test_the_luckiest_of_equal_candidates_is_seldom_confirmed():
     for seed in range(200):
         trial = coins(rates, seed)
         best = next(
-            own for own in race.search(list(rates), range(64), trial, math.inf) if own.spec != "plain"
+            item for item in race.search(list(rates), range(64), trial, math.inf) if item.spec != "plain"
         )
         looked_better += best.gain > 0
         plain, other = race.confirm(best.spec, range(64), trial, math.inf)
@@ -75,8 +75,8 @@ def labelled(llm):
         written = llm.generate(asked, method=method, **options)
         pairs = zip(asked, written, strict=True)
         return [
-            {"question": own.question, "context": own.context, "answers": [done.text]}
-            for own, done in pairs
+            {"question": item.question, "context": item.context, "answers": [done.text]}
+            for item, done in pairs
             if any(map(str.isalnum, done.text))
         ]
 
@@ -101,7 +101,7 @@ def test_it_says_plain_if_nothing_is_better_and_keeps_the_halves_apart(kit, labe
 
         def watched(spec, indexes, trials, deadline, name=name):
             seen[name] = {
-                trials.task.dataset.rows[at].question for own in indexes for at in trials.questions[own]
+                trials.task.dataset.rows[at].question for item in indexes for at in trials.questions[item]
             }
             return getattr(race, name)(spec, indexes, trials, deadline)
 
@@ -110,7 +110,7 @@ def test_it_says_plain_if_nothing_is_better_and_keeps_the_halves_apart(kit, labe
     file = write_lines(tmp_path / "rows.jsonl", [*rows, *rows[:9], *odd])
     with pytest.warns(CounterpointWarning) as warned:
         result = counterpoint.tune(file, kit.folder, methods="cad:alpha=2", **QUICK)
-    assert [str(own.message)[:17] for own in warned] == ["1 rows cannot run", "1 rows failed, an"]
+    assert [str(item.message)[:17] for item in warned] == ["1 rows cannot run", "1 rows failed, an"]
     assert (result.method, result.plain_score, result.out_of_time) == ("plain", 1, False)
     assert result.gain.high < 0
     assert result.gain.rows == len(seen["confirm"])
@@ -129,7 +129,7 @@ def test_lgcds_threshold_is_searched_on_multiple_choice(cli, kit, tmp_path):
     result = cli(*command, "--method", f"lgcd:adapter={kit.adapter_folder}")
     found = json.loads(result.out)
     assert (found["metric"], found["gain"]["rows"], found["out_of_time"]) == ("accuracy", 16, True)
-    assert sum("threshold" in own["spec"] for own in found["standings"]) == 6
+    assert sum("threshold" in item["spec"] for item in found["standings"]) == 6
     assert "More --minutes" in result.err
 
 

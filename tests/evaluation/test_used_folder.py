@@ -111,3 +111,19 @@ def test_a_format_1_table_that_is_not_scored_again_has_the_papers_names(cli, rel
     assert len(earlier) == 3
     assert list(earlier["adacad"]["differences"])[-3:] == ["substring", "squad_exact", "squad_f1"]
     assert by_system(released, "other")["plain"]["diagnostics"]["answer_tokens"] == 32
+
+
+def test_a_format_1_folder_goes_on_with_that_releases_keys_and_samples(cli, released):
+    """The expected values are what the release wrote for the same command."""
+    Path("begun").mkdir()
+    shutil.copy(released / "evaluation.json", "begun")
+    row = {"question": "Sky?", "context": "Blue.", "choices": ["red", "blue"], "answer": "B"}
+    files = write_lines(Path("choice.jsonl"), [row]), "questions.csv"
+    flags = "--model", "./model", "--method", "cad", "--temperature", 1, "--limit", 1, "--output", "begun"
+    assert cli("eval", *files, *flags).status == 0
+
+    (scored,) = read_lines(Path("begun/predictions/choice/cad-b497baf3c3.jsonl"))
+    (sampled,) = read_lines(Path("begun/predictions/questions/cad-b22d87ecaa.jsonl"))
+    assert (scored["key"], sampled["key"]) == ("cf83c3ff6bc35f37", "eaa0f9f298c909af")
+    assert (sampled["token_ids"][:6], len(sampled["token_ids"])) == ([142, 119, 223, 142, 104, 263], 32)
+    assert list(by_system(Path("begun"))) == ["cad:plausibility=0"]

@@ -151,7 +151,7 @@ class System(Prompting):
         fields = self.model_dump(mode="json", exclude_none=True)
         loading, options = fields.pop("loading"), fields.pop("options")
         deciding = {key: loading[key] for key in _DECIDING_LOADING_KEYS if key in loading}
-        return fields | deciding | options | {"method": self.spec}
+        return {**fields, **deciding, **options, "method": self.spec}
 
 
 class Scorers(Settings):

@@ -28,6 +28,8 @@ class _Loader(yaml.SafeLoader):
             )
         for key, value in node.value:
             name = _python_key(key.value)
+            if name == "method" and value.tag.endswith(":null"):
+                raise yaml.MarkedYAMLError(problem="method has no value", problem_mark=key.start_mark)
             if name in _TEXT_KEYS:
                 _keep_as_typed(value, is_columns=name == "columns")
         return super().construct_mapping(node, deep)

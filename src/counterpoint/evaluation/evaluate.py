@@ -37,7 +37,7 @@ def evaluate(
     custom_metrics = [load_metric(spec) for spec in evaluation.scorers.metrics]
     with opened(output) as folder:
         systems = folder.ready_systems(evaluation)
-        tasks = [load_task(settings) for settings in evaluation.data]
+        tasks = [load_task(data, released_defaults=folder.released_defaults) for data in evaluation.data]
         _check_names(tasks)
         check_comparison([task.dataset for task in tasks], comparison)
         scored = any(task.dataset.task not in MAX_TOKENS for task in tasks)

@@ -23,12 +23,14 @@ def as_summary(results: Results) -> str:
 def as_markdown(table: Table) -> str:
     """A pipe table, without its title."""
     rows = [list(map(_escaped, row)) for row in table.rows]
-    return tabulate(rows, list(map(_escaped, table.header)), "pipe", disable_numparse=True) + "\n"
+    text = tabulate(rows, list(map(_escaped, table.header)), "pipe", disable_numparse=True)
+    return f"{text}\n"
 
 
 def as_latex(table: Table) -> str:
     """A booktabs table, without its title."""
-    return tabulate(table.rows, table.header, "latex_booktabs", disable_numparse=True) + "\n"
+    text = tabulate(table.rows, table.header, "latex_booktabs", disable_numparse=True)
+    return f"{text}\n"
 
 
 def as_csv(results: Results) -> str:

@@ -25,10 +25,13 @@ _DESCRIPTIONS = {
 }
 
 
-def load_task(settings: DataSettings) -> Task:
-    """Reads the rows that `settings` select. Raises for a file whose task or answers are ambiguous."""
+def load_task(settings: DataSettings, *, released_defaults: bool = False) -> Task:
+    """Reads the rows that `settings` select. Raises for a file whose task or answers are ambiguous.
+
+    With `released_defaults`, an empty list of answers does not mark the task, as it did not in format 1.
+    """
     # The systems set the options, so a column that shares an option's name is the user's own.
-    reading = replace(settings.reading, columns=dict.fromkeys(OPTION_FIELDS, "") | settings.columns)
+    reading = settings.reading.leaving_unread(OPTION_FIELDS)
     source = Source(settings.path, reading)
     rows = source.checked()
     if settings.shuffle:
@@ -42,7 +45,8 @@ def load_task(settings: DataSettings) -> Task:
     if not settings.no_context:
         source.check_context_was_found()
 
-    task = settings.task or _shared_task([row for row in read if not row.error])
+    usable = [replace(row, unanswerable=False) if released_defaults else row for row in read if not row.error]
+    task = settings.task or _shared_task(usable)
     if task == "choice":
         read = with_right_choices(read, settings.answer_is)
     elif settings.examples or settings.by_letter:
@@ -77,9 +81,10 @@ def _examples(settings: DataSettings, reading: Reading) -> list[Row]:
 
 
 def _task_of(row: Row) -> TaskName:
-    if row.choices and (row.answer is not None or not (row.answers or row.unanswerable)):
+    is_graded = row.answers or (row.unanswerable and (row.question or row.messages or row.prompt))
+    if row.choices and (row.answer is not None or not is_graded):
         return "choice"
-    if row.answers or row.unanswerable:
+    if is_graded:
         return "qa"
     if row.question or row.messages or row.contrast_prompt is not None:
         return "long"
@@ -97,7 +102,7 @@ def _shared_task(rows: Sequence[Row]) -> TaskName:
         return task
     for row in rows:
         other = _task_of(row)
-        has_gold = row.answers or row.reference or row.unanswerable
+        has_gold = other == "qa" or row.answers or row.reference
         # Written answers can be scored against the text of the right choice.
         fits = other == task or (task == "qa" and row.answers and row.answers[0] in row.choices)
         if not fits and (has_gold or (task == "summary" and other != "likelihood")):

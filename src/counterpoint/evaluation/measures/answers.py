@@ -77,12 +77,18 @@ def _as_written_locally(gold: str, row: Row) -> str:
     return gold
 
 
+def _declines(prediction: Prediction) -> bool:
+    """An answer that is empty because it was cut off, perhaps while reasoning, has not declined."""
+    text = prediction["text"]
+    return declines(text) and (bool(text.strip()) or prediction.get("finish_reason") != "length")
+
+
 def _best(compare: Callable[[str, str, Row], float]) -> RowScore:
     """Scores a row by its best gold, or, if it has no answer, by whether the model declined."""
 
     def score(row: Row, prediction: Prediction) -> float | None:
         if row.unanswerable:
-            return declines(prediction["text"])
+            return _declines(prediction)
         return max((compare(prediction["text"], gold, row) for gold in _golds(row)), default=None)
 
     return score
@@ -107,11 +113,11 @@ def _kept_original(row: Row, prediction: Prediction) -> float | None:
 
 
 def _declined(row: Row, prediction: Prediction) -> float | None:
-    return declines(prediction["text"]) if row.unanswerable else None
+    return _declines(prediction) if row.unanswerable else None
 
 
 def _declined_wrongly(row: Row, prediction: Prediction) -> float | None:
-    return None if row.unanswerable else declines(prediction["text"]) and not SCORES["match"](row, prediction)
+    return None if row.unanswerable else _declines(prediction) and not SCORES["match"](row, prediction)
 
 
 def match(runs: Sequence[SystemRun], tools: Tools) -> None:

@@ -112,7 +112,7 @@ def _folded(text: str) -> str:
     for pattern, replacement in _BEFORE_FOLDING:
         text = pattern.sub(replacement, text)
     text = unicodedata.normalize("NFKC", text).replace("°", "").translate(_SAME_CHARACTER)
-    return regex.sub(r"[^\D0-9]", lambda digit: str(unicodedata.decimal(digit[0], digit[0])), text)
+    return "".join(str(unicodedata.decimal(char, char)) for char in text)
 
 
 def _numbers(written: str, exponent: str | None, point: str) -> list[str]:
