@@ -1,3 +1,5 @@
+"""The commands in docs/choosing.md run, and print what the page says."""
+
 import json
 import re
 import shlex
@@ -6,16 +8,20 @@ from pathlib import Path
 import pytest
 from files import read_lines
 
-GUIDE = Path(__file__).parents[2] / "docs" / "guide.md"
+GUIDE = Path(__file__).parents[2] / "docs" / "choosing.md"
 
 
 @pytest.mark.slow
 def test_the_guide_runs_as_written(cli, tmp_path, monkeypatch):
-    blocks = re.findall(r"```(\w+)\n(.*?)```", GUIDE.read_text(), re.DOTALL)
+    # The section on tune needs more rows than the sheet has.
+    steps = GUIDE.read_text().partition("## Let `tune` search")[0]
+    blocks = re.findall(r"```(\w+)\n(.*?)```", steps, re.DOTALL)
     monkeypatch.chdir(tmp_path)
     Path("questions.csv").write_text(dict(blocks)["csv"])
     commands = [text.replace("\\\n", "") for _, text in blocks if text.startswith("counterpoint")]
-    assert [cli(*shlex.split(command)[1:]).status for command in commands] == [0, 0]
+    compared, answered = (cli(*shlex.split(command)[1:]) for command in commands)
+    assert (compared.status, answered.status) == (0, 0)
+    assert compared.out.endswith(dict(blocks)["text"])
     results = json.loads(Path("results/results.json").read_text())["results"]
     assert [entry["system"] for entry in results] == ["plain", "adacad", "cad:alpha=0.5"]
     assert "no clear difference" in Path("results/report.html").read_text()
