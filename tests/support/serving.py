@@ -87,9 +87,9 @@ def in_process(llm, model="tiny", **settings):
 
     from counterpoint.server.app import build_app
     from counterpoint.server.service import Service
-    from counterpoint.server.settings import Settings
+    from counterpoint.server.settings import ServerSettings
 
-    app = build_app(Service(llm, Settings(str(model), **settings)))
+    app = build_app(Service(llm, ServerSettings(str(model), **settings)))
     with TestClient(app, base_url="http://127.0.0.1:8000") as http:
         yield Server(None, "http://127.0.0.1:8000", None, http, None)
 

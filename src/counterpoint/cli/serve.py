@@ -11,7 +11,7 @@ from counterpoint.cli import flags
 from counterpoint.errors import InputError, needing_extra
 from counterpoint.options import check_combination, read_options
 from counterpoint.prompts.inline import read_delimiters
-from counterpoint.server.settings import Limits, Settings
+from counterpoint.server.settings import Limits, ServerSettings
 
 KEY_VARIABLE = "COUNTERPOINT_API_KEY"
 
@@ -84,7 +84,7 @@ def serve(
         raise InputError(
             "--max-tokens or --beams is over its limit. Raise --max-output-tokens or --max-beams."
         )
-    settings = Settings(
+    settings = ServerSettings(
         model=model,
         names=served_model_name or [],
         method=method,

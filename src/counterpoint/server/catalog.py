@@ -17,7 +17,7 @@ from counterpoint.methods import CD, LGCD, AdaCAD, Combined, Method, Plain, know
 from counterpoint.methods.base import AdapterFolder, ExtractedFrom
 from counterpoint.planning.checks import needs_context, outline_branches
 from counterpoint.server.errors import ApiError
-from counterpoint.server.settings import Settings
+from counterpoint.server.settings import ServerSettings
 
 UNVERIFIED = ",verify=false"
 
@@ -54,7 +54,7 @@ class MethodChoice:
 class Catalog:
     """Loads every adapter and model that the operator named, and lets requests use those alone."""
 
-    def __init__(self, llm: LLM, settings: Settings) -> None:
+    def __init__(self, llm: LLM, settings: ServerSettings) -> None:
         self._llm = llm
         local = Path(settings.model).expanduser().is_dir()
         if local:
@@ -156,7 +156,7 @@ class Catalog:
             name += "_"
         return name
 
-    def _load_methods(self, settings: Settings) -> list[str]:
+    def _load_methods(self, settings: ServerSettings) -> list[str]:
         named = [
             *(LGCD(adapter=name) for name in settings.adapters),
             *(CD(amateur=name) for name in settings.amateurs),

@@ -21,7 +21,7 @@ from counterpoint.sampling.grammar import Grammars
 from counterpoint.server.catalog import Catalog, MethodChoice
 from counterpoint.server.errors import ApiError, as_api_error, check_limit, log_failure, logger
 from counterpoint.server.metrics import Metrics
-from counterpoint.server.settings import Settings
+from counterpoint.server.settings import ServerSettings
 from counterpoint.server.tools import ToolFormat
 
 RequestOutcome = Literal["finished", "cancelled", "failed"]
@@ -102,7 +102,7 @@ class RunningRequest:
 class Service:
     """One model, served under the operator's settings. Every protocol's handler calls it."""
 
-    def __init__(self, llm: LLM, settings: Settings) -> None:
+    def __init__(self, llm: LLM, settings: ServerSettings) -> None:
         self.llm, self.settings = llm, settings
         self.catalog = Catalog(llm, settings)
         self.token_texts = TokenTexts(llm.tokenizer)

@@ -20,7 +20,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     """All that the operator decides, apart from how the model is loaded."""
 
     model: str

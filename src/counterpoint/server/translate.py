@@ -8,7 +8,7 @@ from counterpoint.methods.base import Lookahead
 from counterpoint.options import DecodingOptions
 from counterpoint.server.body import DocumentObject, RequestBody
 from counterpoint.server.errors import ApiError, check_limit, refusal
-from counterpoint.server.settings import Settings
+from counterpoint.server.settings import ServerSettings
 
 # What OpenAI's API samples at when a request gives no temperature.
 SAMPLING_TEMPERATURE = 1.0
@@ -17,7 +17,7 @@ MAX_SCHEMA_CHARACTERS = 1_000_000
 _BOOKKEEPING_FIELDS = ("id", "metadata")
 
 
-def decoding_options(body: RequestBody, method: Method, settings: Settings) -> dict[str, Any]:
+def decoding_options(body: RequestBody, method: Method, settings: ServerSettings) -> dict[str, Any]:
     """The body's decoding options over the operator's defaults. Refuses what is over a limit."""
     given = body.model_dump(include=set(DecodingOptions.model_fields), exclude_none=True, by_alias=True)
     options = {**settings.options, **given}
@@ -65,7 +65,7 @@ def _option_that_samples(n: int, options: dict[str, Any]) -> str | None:
     return "min_p" if 0 < options.get("min_p", 0) < 1 else None
 
 
-def read_documents(body: RequestBody, settings: Settings) -> tuple[list[str], list[str]]:
+def read_documents(body: RequestBody, settings: ServerSettings) -> tuple[list[str], list[str]]:
     """The text of each of the body's documents, or none if all are blank, and notes on what was not read."""
     documents = body.documents or []
     check_limit("documents", len(documents), settings.limits.max_documents, "--max-documents")

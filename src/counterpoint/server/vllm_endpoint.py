@@ -17,7 +17,7 @@ from counterpoint.scale.vllm.support import check_config
 from counterpoint.server.app import build_app
 from counterpoint.server.listening import start_log
 from counterpoint.server.service import Service
-from counterpoint.server.settings import Settings
+from counterpoint.server.settings import ServerSettings
 
 
 class Endpoint:
@@ -39,7 +39,7 @@ class Endpoint:
         """Builds the service over vLLM's engine, with the settings of vLLM's command line."""
         check_config(engine_client.vllm_config)
         loras = args.lora_modules or []
-        settings = Settings(
+        settings = ServerSettings(
             model=args.model,
             names=args.served_model_name or (),
             adapters={lora.name: lora.path for lora in loras if (Path(lora.path) / RECORD).is_file()},
