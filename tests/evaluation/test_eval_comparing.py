@@ -6,7 +6,7 @@ import pytest
 from evaluating import by_system, saved_predictions, script_answers
 from files import questions, write_lines
 
-from counterpoint.evaluation import systems
+from counterpoint import LLM
 from counterpoint.evaluation.config import DataSettings
 from counterpoint.evaluation.loading import load_task
 
@@ -18,21 +18,21 @@ def test_together_gives_the_same_predictions_for_less_work(cli, kit, tmp_path, m
         "choice": [{"question": f"Is it {n}?", "choices": ["yes", "not so"], "answer": 0} for n in range(3)],
         "likelihood": [{"text": f"Some text, number {n}."} for n in range(3)],
     }[task]
-    config, loaded, fed = tmp_path / "systems.yaml", [], {}
+    config, fed = tmp_path / "systems.yaml", []
     spec = kit.spec("lgcd:adapter={adapter},candidates=3")
     floored = {"name": "floored", "method": spec, "mask_floor": -20}
     config.write_text(json.dumps(["plain", {"name": "twin"}, spec, floored]))
-    original = systems.LLM
-    monkeypatch.setattr(systems, "LLM", lambda *a, **k: loaded.append(original(*a, **k)) or loaded[-1])
+    close = LLM.close
+    monkeypatch.setattr(LLM, "close", lambda llm: fed.append(llm.stats.tokens_fed) or close(llm))
     data = write_lines(tmp_path / "rows.jsonl", rows)
     for name, flags in (("apart", []), ("together", ["--together"])):
         done = cli(
             "eval", data, "--model", kit.folder, "--config", config, "--output", tmp_path / name, *flags
         )
         assert done.status == 0, done.err
-        fed[name] = loaded[-1].stats.tokens_fed
 
-    assert fed["together"] < fed["apart"] / 2
+    apart, together = fed
+    assert together < apart / 2
     for system, entry in by_system(tmp_path / "together").items():
         assert entry["tokens_per_second"] is None
         ours, theirs = (saved_predictions(tmp_path / name, system) for name in ("together", "apart"))

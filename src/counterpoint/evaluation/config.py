@@ -1,19 +1,20 @@
 """What an evaluation compares, on what, and by which measures. Flags and YAML both end up here."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_serializer
 
+from counterpoint.config import EngineConfig, read_engine_config
 from counterpoint.datasets.source import Reading
 from counterpoint.errors import InputError, invalid_value
 from counterpoint.evaluation.config_file import read_yaml
 from counterpoint.evaluation.urls import public_url
 from counterpoint.options import DecodingOptions, read_options
 
-S = TypeVar("S", bound="Settings")
+S = TypeVar("S", bound="CheckedSettings")
 TaskName = Literal["qa", "summary", "choice", "likelihood", "open", "long"]
 AnswerStyle = Literal["index", "number", "letter", "text"]
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
@@ -28,7 +29,7 @@ _EXPLANATIONS = ("trace", "trace_top", "logprobs", "cite", "cite_threshold")
 OPTION_KEYS = tuple(name for name in DecodingOptions.model_fields if name not in _EXPLANATIONS)
 
 
-class Settings(BaseModel):
+class CheckedSettings(BaseModel):
     """A group of checked settings. An unknown key is an error."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
@@ -49,7 +50,7 @@ class Settings(BaseModel):
             raise invalid_value(f"In {where}, {name}", problem["input"], error) from None
 
 
-class Prompting(Settings):
+class Prompting(CheckedSettings):
     """How a row becomes a prompt. A data set has these settings, and a system's win over them."""
 
     template: str | None = None
@@ -93,29 +94,11 @@ class DataSettings(Prompting):
         return self.model_dump(include=names, exclude_defaults=True)
 
 
-class Loading(Settings):
-    """The arguments of `LLM`, typed because it would take the text "false" for true."""
-
-    revision: str | None = None
-    dtype: str | None = None
-    device: str | int | None = None
-    device_map: str | dict[str, Any] | None = None
-    max_model_len: int | None = None
-    kv_memory: int | str | None = None
-    trust_remote_code: bool | None = None
-    runner: str | None = None
-    quantization: str | None = None
-    speculation: bool | None = None
-    max_batch: int | None = None
-    backend: str | None = None
-    engine_args: dict[str, Any] | None = None
-
-
-LOADING_KEYS = tuple(Loading.model_fields)
+LOADING_KEYS = tuple(EngineConfig.model_fields)
 _DECIDING_LOADING_KEYS = ("revision", "dtype", "quantization", "max_model_len")
 
 
-class Merge(Settings):
+class Merge(CheckedSettings):
     """The system's model merged with its base, by mergekit."""
 
     method: str
@@ -154,7 +137,7 @@ class System(Prompting):
         return {**fields, **deciding, **options, "method": self.spec}
 
 
-class Scorers(Settings):
+class Scorers(CheckedSettings):
     """The models, the judge and the user's functions that score answers."""
 
     bertscore_model: str = "FacebookAI/roberta-large"
@@ -176,7 +159,7 @@ class Scorers(Settings):
         return url and public_url(url)
 
 
-class Comparison(Settings):
+class Comparison(CheckedSettings):
     """What the systems are set against, and how they are run."""
 
     baseline: str | None = None
@@ -188,7 +171,7 @@ class Comparison(Settings):
     together: bool = False
 
 
-class Evaluation(Settings):
+class Evaluation(CheckedSettings):
     """All the settings of one `eval` command."""
 
     data: list[DataSettings]
@@ -272,10 +255,16 @@ def _system(entry: dict[str, Any], number: int, several_models: bool) -> System:
         name = f"{entry['merge'].get('method')} merge" + ("" if name == "plain" else f", {name}")
     if several_models:
         name = f"{Path(str(entry['model'])).name} {name}"
-    loading = {key: value for key in LOADING_KEYS if (value := entry.pop(key, None)) is not None}
-    options = {key: value for key in OPTION_KEYS if (value := entry.pop(key, None)) is not None}
-    loading = Loading.read(loading, f"system {number}").model_dump(exclude_none=True)
-    checked = read_options(options)
-    options = {key: getattr(checked, key) for key in options}
+    loading = _take(entry, LOADING_KEYS, read_engine_config)
+    options = _take(entry, OPTION_KEYS, read_options)
     derived = {"loading": loading, "options": options, "released_method": None}
     return System.read({"name": name} | entry | derived, f"system {number}")
+
+
+def _take(
+    entry: dict[str, Any], keys: Sequence[str], read: Callable[[dict[str, Any]], Any]
+) -> dict[str, Any]:
+    """Removes `keys` from `entry`, and returns those that were set, with the values that `read` checked."""
+    given = {key: entry.pop(key) for key in keys if key in entry}
+    checked = read(given)
+    return {key: getattr(checked, key) for key, value in given.items() if value is not None}

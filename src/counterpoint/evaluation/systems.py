@@ -1,6 +1,5 @@
 """Gets the systems ready: the controls that they need, their identities, and one model at a time."""
 
-import gc
 import re
 import sys
 from collections import defaultdict
@@ -168,5 +167,5 @@ class Stage:
     def clear(self) -> None:
         """Frees the models."""
         if self._llm is not None:
+            self._llm.close()
             self._llm = None
-            gc.collect()

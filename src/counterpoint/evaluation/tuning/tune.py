@@ -91,17 +91,17 @@ def tune(
     questions = _questions(task.dataset.rows, asks.values())
     searched, held_out = range(0, len(questions), 2), range(1, len(questions), 2)
 
-    llm = LLM(system.model, **TOGETHER | system.loading)
-    for spec in specs:
-        llm.prepare(spec)
-    trials = _Trials(llm, task, metric, systems, asks, questions)
-    start = time.monotonic()
-    standings = search(specs, searched, trials, start + SEARCH_TIME * minutes * 60)
-    trials.check(standings)
-    winner = next(standing.spec for standing in standings if standing.spec != PLAIN)
-    print(f"Confirming {winner} on other questions.", file=sys.stderr)
-    plain, other = confirm(winner, held_out, trials, start + minutes * 60)
-    trials.check(plain)
+    with LLM(system.model, **TOGETHER | system.loading) as llm:
+        for spec in specs:
+            llm.prepare(spec)
+        trials = _Trials(llm, task, metric, systems, asks, questions)
+        start = time.monotonic()
+        standings = search(specs, searched, trials, start + SEARCH_TIME * minutes * 60)
+        trials.check(standings)
+        winner = next(standing.spec for standing in standings if standing.spec != PLAIN)
+        print(f"Confirming {winner} on other questions.", file=sys.stderr)
+        plain, other = confirm(winner, held_out, trials, start + minutes * 60)
+        trials.check(plain)
     if trials.cut_off:
         print(f"Answers to {trials.cut_off} rows were cut off. Raise --max-tokens.", file=sys.stderr)
     for spec, errors in trials.errors.items():
