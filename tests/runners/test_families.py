@@ -192,11 +192,8 @@ def test_half_precision_stays_finite_and_close(kit, llm, dtype, runner):
 @pytest.mark.parametrize("runner", ["packed", "paged", "stock"])
 @pytest.mark.parametrize("shared", [False, True], ids=["alone", "shared cache"])
 @torch.inference_mode()
-def test_half_precision_is_as_exact_as_transformers_own(tmp_path, dtype, runner, shared, request):
+def test_half_precision_is_as_exact_as_transformers_own(tmp_path, dtype, runner, shared):
     """Keys with a large common part, as real models have, make scores that are large and close together."""
-    if shared and runner == "packed":
-        reason = "over several segments, the packed runner rounds attention scores to half precision"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     model = tiny.random_model(attention_bias=True, num_hidden_layers=1, rope_theta=1e12)
     attention = model.model.layers[0].self_attn
     for projection in (attention.q_proj, attention.k_proj):

@@ -86,7 +86,7 @@ def _show_check(check: "DivergenceCheck", text: str) -> None:
         "With scope all at full rank": check.all_restored,
     }
     rows = [
-        [name, f"{nats:.4f}", f"{check.share(nats):.0%}"]
+        [name, f"{nats:.4f}", f"{check.share(nats):z.0%}"]
         for name, nats in divergences.items()
         if nats is not None
     ]
@@ -94,7 +94,7 @@ def _show_check(check: "DivergenceCheck", text: str) -> None:
         f"KL from the base, on {check.tokens} tokens of {text}", ["", "nats a token", "removed"], rows, 1
     )
     margin = "" if check.margin is None else f" (give or take {100 * check.margin:.0f} points)"
-    print(f"The adapter removes {check.removed:.0%} of the divergence{margin}.", *check.advice, sep="\n")
+    print(f"The adapter removes {check.removed:z.0%} of the divergence{margin}.", *check.advice, sep="\n")
 
 
 def _shares_by_layer(shares: dict[str, float | None]) -> Table:

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 
 import psutil
 import torch
-from pydantic import ByteSize, TypeAdapter, ValidationError
-
-from counterpoint.errors import InputError
+from pydantic import ByteSize
 
 ACTIVATION_BYTES = 2**30
 
@@ -25,17 +23,6 @@ class KVBudget:
             return False
         self.used += size
         return True
-
-
-def read_size(name: str, size: int | str, least: int = 1) -> int:
-    """Parse a size such as `4GiB` into at least `least` bytes. `name` is the argument, for the message."""
-    try:
-        parsed = int(TypeAdapter(ByteSize).validate_python(size))
-        if parsed >= least:
-            return parsed
-    except ValidationError:
-        pass
-    raise InputError(f"{name} cannot be {size!r}. Give a positive size, such as 512MB or 4GiB.")
 
 
 def show_size(size: float) -> str:

@@ -133,20 +133,24 @@ def _attend(
     mask = span.mask(window, query.shape[1] // kv_heads, query)
     if len(parts) == 1 and softcap is None:
         result = scaled_dot_product_attention(grouped, parts[0][:1], parts[0][1:], mask, scale=scale)
-    else:
+    elif len(parts) == 1:
         result = _attend_in_parts(grouped * scale, parts, mask, softcap)
+    else:
+        # Scores are large and close together, so half precision would lose their differences.
+        result = _attend_in_parts(grouped.float() * scale, parts, mask, softcap)
     return result.reshape(query.shape)
 
 
 def _attend_in_parts(
     query: Tensor, parts: list[Tensor], mask: Tensor | None, softcap: float | None
 ) -> Tensor:
-    scores = torch.cat([query @ part[:1].mT for part in parts], dim=-1)
+    """Attention written out. The scores are computed in the dtype of `query`."""
+    scores = torch.cat([query @ part[:1].to(query.dtype).mT for part in parts], dim=-1)
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
     if mask is not None:
         scores += mask
-    weights = scores.softmax(-1, dtype=torch.float32).to(query.dtype)
+    weights = scores.softmax(-1, dtype=torch.float32).to(parts[0].dtype)
     shares = weights.split([part.shape[2] for part in parts], dim=-1)
     return torch.stack([share @ part[1:] for share, part in zip(shares, parts, strict=True)]).sum(0)
 

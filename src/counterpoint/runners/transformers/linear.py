@@ -7,14 +7,12 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-Quantization = Literal["int8"]
 TYPICAL_ROWS = 4
 
 # oneDNN, and torch's wrapper around it, each keep a compiled kernel for the last 1,024 shapes that they saw.

@@ -1,12 +1,12 @@
 """Chooses a runner. Each must first reproduce the logits of the model's own uncached forward pass."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from counterpoint.config import RunnerName
 from counterpoint.errors import InputError, first_line
 from counterpoint.runners.base import Feed, Runner
 from counterpoint.runners.transformers.base import TransformersRunner
@@ -14,8 +14,6 @@ from counterpoint.runners.transformers.fused import FUSED_FAMILIES, can_fuse
 from counterpoint.runners.transformers.packed import FusedRunner, PackedRunner
 from counterpoint.runners.transformers.paged import PagedRunner, paging_obstacle
 from counterpoint.runners.transformers.stock import Reuse, StockRunner
-
-RunnerName = Literal["auto", "packed", "stock", "paged"]
 
 # A short probe cannot see a window that a family puts only into its mask. So a family is listed only once
 # its tests pass with prompts longer than any window.
