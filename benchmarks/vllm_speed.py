@@ -59,10 +59,10 @@ def main(
             systems[name](batch)
             if number:
                 speeds[name].append(requests * max_tokens / (time.perf_counter() - start))
-    for name, own in speeds.items():
-        ratios = [speed / peer for speed, peer in zip(own, speeds[PEER], strict=True)]
+    for name, by_round in speeds.items():
+        ratios = [speed / peer for speed, peer in zip(by_round, speeds[PEER], strict=True)]
         print(
-            f"{name}: {statistics.median(own):.1f} tokens/s, {statistics.median(ratios):.2f}x "
+            f"{name}: {statistics.median(by_round):.1f} tokens/s, {statistics.median(ratios):.2f}x "
             f"({min(ratios):.2f} to {max(ratios):.2f})"
         )
 

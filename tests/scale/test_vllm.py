@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from internals import engine_of
 from scaling import ENGINE, GPUS, WINDOW, pairs, scheduler, start, text
 
 from counterpoint import LLM, AdaCAD, GenerationError, InputError, Request
@@ -195,7 +196,7 @@ def test_late_chunked_crowded_and_preempted_pairs_stay_exact(tight, builtin, sam
     before, streams, halves = tight.stats.preemptions, [], []
     for request in requests:
         streams.append(tight.stream(request))
-        tight._engine.step()
+        engine_of(tight).step()
         halves += list(scheduler(tight)._mates.items())[-1:]
     assert [[token for piece in stream for token in piece.token_ids] for stream in streams] == expected(
         builtin, requests

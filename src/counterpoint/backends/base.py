@@ -13,7 +13,7 @@ from counterpoint.engine.base import BaseJob, Engine
 from counterpoint.methods import Method
 from counterpoint.output.handle import OutputHandle, TextHandle
 from counterpoint.planning.plan import GenerationPlan, ScoringPlan
-from counterpoint.planning.planner import Runtime
+from counterpoint.planning.planner import BackendCapabilities
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ class Stats:
     drafts_accepted: int
 
 
-class Backend(Runtime):
-    """What stands behind an `LLM`. `Runtime` has the part that the planner uses."""
+class Backend(BackendCapabilities):
+    """What stands behind an `LLM`. `BackendCapabilities` has the part that the planner uses."""
 
     can_score: ClassVar[bool]
     """Whether it can score given text."""

@@ -35,7 +35,7 @@ from counterpoint.sampling.grammar import Grammars
 from counterpoint.sampling.sampler import Sampler
 
 
-class Runtime(ABC):
+class BackendCapabilities(ABC):
     """What the planner asks of a backend."""
 
     main: Model
@@ -64,12 +64,12 @@ class Runtime(ABC):
 class Planner:
     """Settles a request's method, weights, prompts and length, for any backend."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._info = runtime.main.info
-        self._store = ModelStore(runtime.main, runtime.second_model)
-        self._grammars = Grammars(runtime.main.tokenizer, self._info.vocabulary_size, self._info.eos)
-        self._texts = TokenTexts(runtime.main.tokenizer)
+    def __init__(self, backend: BackendCapabilities) -> None:
+        self._backend = backend
+        self._info = backend.main.info
+        self._store = ModelStore(backend.main, backend.second_model)
+        self._grammars = Grammars(backend.main.tokenizer, self._info.vocabulary_size, self._info.eos)
+        self._texts = TokenTexts(backend.main.tokenizer)
 
     def prepare(self, method: Method) -> int | None:
         """Loads what a method names, and returns the smallest window among its branches."""
@@ -162,7 +162,7 @@ class Planner:
         method = prepare_method(method, setting)
         branches = method.branches()
         check_has_context(method, branches, request)
-        self._runtime.check_supported(method, branches, options, scoring)
+        self._backend.check_supported(method, branches, options, scoring)
         if options.chat_template_kwargs and not self._store.main_builder.is_chat(request):
             raise InputError("chat_template_kwargs is set, but this request uses no chat template. Drop it.")
         salt = PrivateSalt(secrets.token_hex(16)) if request.cache_salt == PRIVATE else request.cache_salt
@@ -192,8 +192,8 @@ class Planner:
         if fill_up_to and not options.max_tokens:
             affordable = bisect_right(
                 range(1, limit + 1),
-                self._runtime.kv_limit,
-                key=lambda length: self._runtime.kv_bytes_needed(plan, length, forks),
+                self._backend.kv_limit,
+                key=lambda length: self._backend.kv_bytes_needed(plan, length, forks),
             )
             limit = max(affordable, min(options.min_tokens, limit), 1)
         self._check_memory(plan, limit, forks if limit > 1 else 0)
@@ -228,7 +228,7 @@ class Planner:
             )
 
     def _check_memory(self, plan: Plan, new_tokens: int, forks: int) -> None:
-        needed, limit = self._runtime.kv_bytes_needed(plan, new_tokens, forks), self._runtime.kv_limit
+        needed, limit = self._backend.kv_bytes_needed(plan, new_tokens, forks), self._backend.kv_limit
         if needed > limit:
             raise PromptTooLongError(
                 f"This request needs {show_size(needed)} of KV memory, and the budget is "

@@ -1,0 +1,34 @@
+"""Memory levels off although every pass has another number of rows."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+GROWTH = """
+import psutil, torch
+from counterpoint.runners.transformers.linear import best_layout
+
+layer = torch.nn.Linear(64, 64)
+layer = best_layout(layer, compact=False)(layer.weight, layer.bias)
+
+def resident_after(row_counts):
+    for rows in row_counts:
+        layer(torch.zeros(rows, 64))
+    return psutil.Process().memory_info().rss
+
+early = resident_after(range(700, 550, -1))
+print((resident_after(range(550, 0, -1)) - early) / 2**20)
+"""
+VARIABLES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+
+
+def growth_in_megabytes(**settings):
+    environment = {name: value for name, value in os.environ.items() if name not in VARIABLES} | settings
+    return float(subprocess.check_output([sys.executable, "-c", GROWTH], env=environment))
+
+
+@pytest.mark.slow
+def test_new_shapes_add_far_less_memory_than_under_onednns_own_limit():
+    assert growth_in_megabytes() < growth_in_megabytes(**dict.fromkeys(VARIABLES, "1024")) / 4
