@@ -2,62 +2,22 @@
 
 import base64
 import json
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 
 import pytest
 from evaluating import by_system, script_answers
 from files import read_lines, write_lines
+from mock_judge import VERDICT, judge, refused, said
 
 from counterpoint.evaluation.measures.endpoint import one_of
 from counterpoint.evaluation.urls import public_url
 
 ANSWERS = {"plain": ["One.", "Two.", "Three."], "cad": ["Uno.", "Dos.", "Tres."]}
-VERDICT = '{"winner": "tie"}'
 TURNS = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "Tell me about Ann Lee."},
     {"role": "assistant", "content": "She is a poet."},
     {"role": "user", "content": "Her age?"},
 ]
-
-
-def said(content=VERDICT, finish_reason="stop"):
-    return 200, {"choices": [{"message": {"content": content}, "finish_reason": finish_reason}]}
-
-
-def refused(status, message, **details):
-    return status, {"error": {"message": message, **details}}
-
-
-@contextmanager
-def judge(respond=lambda call: said()):
-    """A judge on loopback. `respond` gets each call, and returns a status and a body."""
-    calls = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            text = body["messages"][0]["content"]
-            call = SimpleNamespace(path=self.path, headers=self.headers, body=body, text=text)
-            calls.append(call)
-            status, reply = respond(call)
-            self.send_response(status)
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            self.wfile.write(json.dumps(reply).encode())
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}/v1", calls
-        finally:
-            server.shutdown()
 
 
 @pytest.fixture

@@ -2,8 +2,9 @@ import csv
 import json
 
 import pytest
-from evaluating import by_system, mock_endpoint, script_answers
+from evaluating import by_system, script_answers
 from files import read_lines, write_lines
+from mock_judge import mock_endpoint
 from openpyxl import load_workbook
 from serving import running
 
@@ -57,7 +58,7 @@ def test_both_orders_retries_caching_and_unreadable_replies(evaluate, out, monke
     with mock_endpoint(respond) as (url, calls):
         flags = *judged(url), "--rubric", "Prefer {long} ones.", "--judge-workers", 1
         result = evaluate("judge", *flags)
-        assert calls == ["Bearer secret"] * 12
+        assert [call.headers["Authorization"] for call in calls] == ["Bearer secret"] * 12
         evaluate("judge", *flags)
         assert len(calls) == 12
     cad = by_system(out)["cad"]

@@ -1,9 +1,6 @@
 """What the tests of `eval` share."""
 
 import json
-import threading
-from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from files import read_lines
 
@@ -27,35 +24,3 @@ def script_answers(monkeypatch, answers):
             yield {"text": answer, "tokens": 1} if isinstance(answer, str) else dict(answer)
 
     monkeypatch.setattr(predictions, "_generate", generate)
-
-
-@contextmanager
-def mock_endpoint(respond):
-    """`respond` gets a question's instruction and material, and returns a reply or an HTTP status."""
-    calls = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            instruction, _, material = body["messages"][0]["content"].rpartition("\n\n")
-            calls.append(self.headers["Authorization"])
-            reply = respond(instruction, json.loads(material))
-            content = {"choices": [{"index": 0, "message": {"role": "assistant", "content": reply}}]}
-            self.send_response(reply if isinstance(reply, int) else 200)
-            self.send_header("Content-Type", "application/json")
-            self.send_header("retry-after-ms", "1")
-            self.end_headers()
-            with suppress(ConnectionError):  # a client that met an error has left
-                self.wfile.write(
-                    json.dumps({"error": {"message": "no"}} if isinstance(reply, int) else content).encode()
-                )
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}/v1", calls
-        finally:
-            server.shutdown()

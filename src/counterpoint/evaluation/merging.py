@@ -1,4 +1,4 @@
-"""Merges a fine-tune with its base by mergekit, as a baseline for LGCD. mergekit runs as its own program."""
+"""Merges a fine-tune with its base, as a baseline for LGCD. mergekit, an optional tool, does the merging."""
 
 import subprocess
 import sys
