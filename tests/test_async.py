@@ -2,6 +2,8 @@
 
 import asyncio
 import gc
+import subprocess
+import sys
 import threading
 import weakref
 from dataclasses import dataclass
@@ -102,6 +104,7 @@ def test_an_engine_that_stops_fails_every_reader(kit, monkeypatch):
 
 def test_the_calling_thread_can_run_the_model(kit):
     llm, threads = LLM(kit.model, kit.tokenizer, runner="stock"), set()
+    asyncio.run(llm.agenerate(ASK))  # leaves the background thread waiting
     with module_of(llm).register_forward_hook(lambda *_: threads.add(threading.current_thread())):
         found = llm.run_engine_during(lambda: asyncio.run(llm.agenerate(ASK)))
     assert threads == {threading.current_thread()}
@@ -133,3 +136,46 @@ def test_close_wakes_an_async_reader(kit):
 
     with pytest.raises(GenerationError, match="closed before"):
         asyncio.run(main())
+
+
+def test_an_interrupt_reaches_the_thread_that_runs_the_model_and_spoils_nothing(kit, monkeypatch):
+    llm = LLM(kit.folder, device="cpu")
+
+    def interrupt():
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(engine_of(llm), "step", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        llm.run_engine_during(lambda: asyncio.run(llm.agenerate(ASK)))
+    assert asyncio.run(llm.agenerate(ASK)) == llm.generate(ASK)
+
+
+@pytest.mark.parametrize("arguments", [{"n": 0}, {"n": "2"}, {"fill_up_to": 0}])
+def test_a_bad_count_is_named(llm, arguments):
+    with pytest.raises(InputError, match=f"{next(iter(arguments))} cannot be"):
+        asyncio.run(llm.astream_samples(ASK, **arguments))
+
+
+def test_a_failure_is_reported_at_the_callers_line(llm):
+    with pytest.warns(CounterpointWarning) as caught:
+        llm.generate([Request("Why?", method="cad")])
+    assert caught[0].filename == __file__
+
+
+LEAVING = """
+import asyncio, sys
+from counterpoint import LLM
+
+async def main(llm):
+    (stream,) = await llm.astream_samples(prompt="Hi", max_tokens=2000, ignore_eos=True)
+    await anext(stream)
+    return stream
+
+unfinished = asyncio.run(main(LLM(sys.argv[1], device="cpu")))
+"""
+
+
+@pytest.mark.slow
+def test_a_program_can_end_while_a_request_runs(kit):
+    assert subprocess.run([sys.executable, "-c", LEAVING, kit.folder], timeout=200).returncode == 0

@@ -29,6 +29,7 @@ from .methods import Method as Method
 from .methods import Plain as Plain
 from .methods import Proxy as Proxy
 from .methods import parse_method as parse_method
+from .output.stream import AsyncStream as AsyncStream
 from .output.stream import Stream as Stream
 from .request import Query as Query
 from .request import Request as Request

@@ -20,7 +20,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from counterpoint.errors import InputError, invalid_value
+from counterpoint.errors import validated
 
 if TYPE_CHECKING:
     import torch
@@ -46,7 +46,7 @@ class EngineConfig(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     revision: str | None = Field(default=None, description="A branch, tag or commit of the model.")
-    # These two also take torch's own objects, which the loader checks. `--help` must not import torch.
+    # These three also take torch's own objects, which the loader checks. `--help` must not import torch.
     dtype: SkipValidation[str | None] = Field(
         default=None,
         description="float32, bfloat16 or float16. By default float32 on a CPU, else the checkpoint's.",
@@ -54,7 +54,7 @@ class EngineConfig(BaseModel):
     device: SkipValidation[str | None] = Field(
         default=None, description="cpu, cuda, cuda:1, mps... By default the accelerator, if there is one."
     )
-    device_map: str | dict[str, Any] | None = Field(
+    device_map: SkipValidation[str | dict[str, Any] | None] = Field(
         default=None, description="Spread the model over devices: auto, or a JSON object."
     )
     max_model_len: int | None = Field(
@@ -117,12 +117,4 @@ class EngineArguments(TypedDict, total=False):
 
 def read_engine_config(given: Mapping[str, Any]) -> EngineConfig:
     """Checks `LLM`'s keywords, and fills in the defaults. Raises `InputError` for an unknown or bad one."""
-    known = EngineConfig.model_fields
-    unknown = sorted(given.keys() - known.keys())
-    if unknown:
-        raise InputError(f"Unknown argument {unknown[0]!r}. The arguments are: {', '.join(known)}.")
-    try:
-        return EngineConfig(**{name: value for name, value in given.items() if value is not None})
-    except ValidationError as error:
-        name = str(error.errors()[0]["loc"][0])
-        raise invalid_value(name, given[name], error) from None
+    return validated(EngineConfig, given, "argument")

@@ -1,10 +1,13 @@
 """What Counterpoint raises and warns of."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
+
+M = TypeVar("M", bound=BaseModel)
 
 
 class CounterpointError(Exception):
@@ -31,6 +34,18 @@ def invalid_value(name: str, value: object, error: ValidationError) -> InputErro
     """Words pydantic's objection to one value as a message for the user."""
     reasons = dict.fromkeys(item["msg"].removeprefix("Input should be ") for item in error.errors())
     return InputError(f"{name} cannot be {value!r:.80}. Expected: {', or '.join(reasons)}.")
+
+
+def validated(model: type[M], given: Mapping[str, Any], noun: str) -> M:
+    """Makes a pydantic model from a user's keywords, where `None` is unset. An error calls one a `noun`."""
+    unknown = sorted(given.keys() - model.model_fields.keys())
+    if unknown:
+        raise InputError(f"Unknown {noun} {unknown[0]!r}. The {noun}s are: {', '.join(model.model_fields)}.")
+    try:
+        return model(**{name: value for name, value in given.items() if value is not None})
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        raise invalid_value(name, given[name], error) from None
 
 
 def first_line(error: BaseException) -> str:

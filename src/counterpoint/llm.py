@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import gc
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -21,7 +22,7 @@ from counterpoint.backends.registry import BACKENDS
 from counterpoint.completion import Completion, Piece, Score, Usage
 from counterpoint.config import EngineArguments, read_engine_config
 from counterpoint.engine.base import BaseJob
-from counterpoint.errors import InputError, describe, warn, warn_of_idle_gate
+from counterpoint.errors import CounterpointWarning, InputError, describe, warn_of_idle_gate
 from counterpoint.methods import Method, parse_method
 from counterpoint.models.info import ModelInfo
 from counterpoint.options import read_options
@@ -194,10 +195,13 @@ class LLM:
         """`generate`, without blocking the event loop. Cancelling the task cancels its requests."""
         _check_arguments(arguments)
         dispatcher = self._dispatcher
+        # Each step looks at every request that has been started, so a long list waits here.
+        started = asyncio.Semaphore(2 * self.max_batch)
 
         async def answer(item: object) -> Completion:
-            (stream,) = await dispatcher.start_streams(_as_request(item, arguments))
-            return await stream.read_to_end()
+            async with started:
+                (stream,) = await dispatcher.start_streams(_as_request(item, arguments))
+                return await stream.read_to_end()
 
         async def answer_or_fail(item: object) -> Completion:
             try:
@@ -217,6 +221,7 @@ class LLM:
         self, request: OneRequest = None, /, **arguments: Unpack[RequestArguments]
     ) -> AsyncGenerator[Piece, None]:
         """`stream`, for `async for`. The last piece has the `completion`."""
+        _check_arguments(arguments)
         (stream,) = await self.astream_samples(request, **arguments)
         with closing(stream):
             async for piece in stream:
@@ -239,6 +244,9 @@ class LLM:
         no more than that many tokens.
         """
         _check_arguments(arguments)
+        for name, count in (("n", n), ("fill_up_to", 1 if fill_up_to is None else fill_up_to)):
+            if not isinstance(count, int) or count < 1:
+                raise InputError(f"{name} cannot be {count!r}. Give a positive whole number.")
         return await self._dispatcher.start_streams(_as_request(request, arguments), n, fill_up_to)
 
     def run_engine_during(self, function: Callable[[], T]) -> T:
@@ -335,7 +343,8 @@ def _warn_of_problems(completions: Sequence[Completion]) -> None:
     failed = [index for index, completion in enumerate(completions) if completion.error]
     if failed:
         error = completions[failed[0]].error
-        warn(f"{len(failed)} of {len(completions)} requests failed. At index {failed[0]}: {error}")
+        message = f"{len(failed)} of {len(completions)} requests failed. At index {failed[0]}: {error}"
+        warnings.warn(message, CounterpointWarning, stacklevel=3)
     gate_rates = defaultdict(list)
     for completion in completions:
         if completion.gate_rate is not None:

@@ -7,9 +7,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypedDict
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from counterpoint.errors import InputError, invalid_value
+from counterpoint.errors import InputError, validated
 
 # What a request with no `max_tokens` may write: a text that has no end of its own, and a chat answer.
 DEFAULT_MAX_TOKENS = 256
@@ -136,16 +136,7 @@ class Options(TypedDict, total=False):
 
 def read_options(given: Mapping[str, Any]) -> DecodingOptions:
     """Checks each option by itself, and fills in the defaults. Raises `InputError` for a bad one."""
-    unknown = sorted(given.keys() - DecodingOptions.model_fields.keys())
-    if unknown:
-        raise InputError(
-            f"Unknown option {unknown[0]!r}. The options are: {', '.join(DecodingOptions.model_fields)}."
-        )
-    try:
-        return DecodingOptions(**{name: value for name, value in given.items() if value is not None})
-    except ValidationError as error:
-        name = str(error.errors()[0]["loc"][0])
-        raise invalid_value(name, given[name], error) from None
+    return validated(DecodingOptions, given, "option")
 
 
 def check_combination(options: DecodingOptions) -> None:

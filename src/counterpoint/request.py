@@ -19,11 +19,7 @@ Message = Mapping[str, Any]
 PLACEHOLDER = re.compile(r"\{(context|question|topic)\}")
 
 PRIVATE = ""
-"""The `cache_salt` of a request that shares nothing with any other, and leaves nothing in the cache."""
-
-
-class PrivateSalt(str):
-    """The random salt that one private request's branches and samples have in common."""
+"""The `cache_salt` of a request that shares nothing with any other."""
 
 
 @dataclass(frozen=True)

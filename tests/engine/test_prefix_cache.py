@@ -4,6 +4,7 @@ import pytest
 import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from internals import engine_of
 
 from counterpoint import LLM, Request
 
@@ -158,7 +159,8 @@ def test_scoring_keeps_to_its_salt(kit):
 
 
 def test_a_private_request_shares_among_its_branches_and_leaves_nothing(kit):
-    llm = fresh(kit)
+    llm = fresh(kit, output_memory="1MB")
     llm.generate(prompt=DOCUMENT + "a", contrast_prompt=DOCUMENT + "b", cache_salt="", **SHORT)
     assert llm.stats.tokens_reused >= 410
+    assert not engine_of(llm).scheduler.logits_cache._outputs
     assert llm.stats.prefix_bytes == 0

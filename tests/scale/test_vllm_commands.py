@@ -162,7 +162,7 @@ def engines():
 
 if __name__ == "__main__":
     with start(sys.argv[1]) as llm:
-        answer = asyncio.run(llm.agenerate(prompt="Hi", max_tokens=3, ignore_eos=True))
+        answer = asyncio.run(llm.agenerate(prompt="Hi", max_tokens=3, ignore_eos=True, cache_salt=""))
         print(len(answer.token_ids), len(engines()))
     print(len(engines()))
 """

@@ -170,6 +170,7 @@ def _lanes(plan: Plan) -> list[Lane]:
             exits=branch.branch.exits,
             source=branch.prompt if branch.model.info.has_encoder else (),
             cache_salt=plan.cache_salt,
+            is_private=plan.is_private,
             lender=lanes[0] if branch.branch.borrows_cache else None,
         )
         lanes.append(lane)

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class Dispatcher:
-    """All that an open `LLM` holds: a backend, its planner, and the threads that async calls use."""
+    """Holds a backend, its planner and the threads for async calls, so that `LLM.close` frees them all."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -54,11 +54,14 @@ class Dispatcher:
         self, request: Request, samples: int = 1, fill_up_to: int | None = None
     ) -> list[AsyncStream]:
         """Plans a request away from the event loop, and starts its samples in the background."""
+        if self.stepper.failure:
+            raise self.stepper.failure
         plan = partial(self.text_jobs, request, streamed=True, samples=samples, fill_up_to=fill_up_to)
         jobs = await asyncio.get_running_loop().run_in_executor(self._planning_threads, plan)
         return [self.stepper.submit(job) for job in jobs]
 
     def close(self) -> None:
         """Fails every unfinished request, and frees the caches."""
+        self.stepper.stop()
         self._planning_threads.shutdown(wait=False)
         self.engine.close()

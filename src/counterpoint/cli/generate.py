@@ -104,7 +104,9 @@ def generate(
     if completion.gate_rate is not None:
         facts.append(f"gate open on {completion.gate_rate:.0%}")
     if completion.finish_reason == "length":
-        at_limit = usage.completion_tokens == (options.max_tokens or DEFAULT_MAX_TOKENS)
+        at_limit = usage.completion_tokens == (
+            options.max_tokens or max(DEFAULT_MAX_TOKENS, options.min_tokens)
+        )
         facts.append(
             "cut off by --max-tokens" if at_limit else "cut off by the model's window or --kv-memory"
         )

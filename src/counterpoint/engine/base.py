@@ -1,5 +1,6 @@
 """What callers need of an engine, whether it is ours or vLLM's."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -27,15 +28,14 @@ class BaseJob(Generic[H]):
 class Engine(ABC):
     """Runs jobs in batches. Any thread may add, cancel and step, and whoever steps moves every job on."""
 
-    max_batch: int
+    def __init__(self, max_batch: int) -> None:
+        self.max_batch = max_batch
+        self.lock = threading.Lock()
+        """Held during a step, and for anything else that touches the jobs' caches."""
 
     @abstractmethod
     def add(self, job: Any) -> None:
         """Queues a job that this engine's backend made."""
-
-    @abstractmethod
-    def cancel(self, job: Any) -> None:
-        """Frees the job's caches now, or at the end of the step in progress."""
 
     @abstractmethod
     def step(self) -> None:
@@ -48,6 +48,23 @@ class Engine(ABC):
     @abstractmethod
     def close(self) -> None:
         """Fails every unfinished job with `engine_closed`, and frees all caches."""
+
+    @abstractmethod
+    def _retire(self) -> None:
+        """Ends the cancelled jobs, and frees the caches of all that have ended."""
+
+    def cancel(self, job: BaseJob[Any]) -> None:
+        """Frees the job's caches now, or at the end of the step in progress."""
+        job.output.cancelled = True
+        self._retire_unless_stepping()
+
+    def _retire_unless_stepping(self) -> None:
+        # Never waits: the garbage collector or a signal handler can come here from inside a step.
+        if self.lock.acquire(blocking=False):
+            try:
+                self._retire()
+            finally:
+                self.lock.release()
 
     def run_in_order(self, items: Iterable[T]) -> Iterator[T]:
         """Runs those items that are jobs, and yields every item in turn, reading only a little ahead."""
@@ -68,8 +85,9 @@ class Engine(ABC):
                 while pending and not _is_unfinished(pending[0]):
                     yield pending.popleft()
         finally:
-            for item in filter(_is_unfinished, pending):
-                self.cancel(item)
+            for item in pending:
+                if isinstance(item, BaseJob) and not item.output.done:
+                    self.cancel(item)
 
 
 def engine_closed() -> GenerationError:

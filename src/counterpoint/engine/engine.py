@@ -1,6 +1,5 @@
 """The step loop: schedule, run one pass for each model, and let each job that has caught up go on."""
 
-import threading
 from collections import defaultdict
 
 import torch
@@ -17,9 +16,8 @@ class BuiltinEngine(Engine):
     """Runs jobs on runners in this process."""
 
     def __init__(self, scheduler: Scheduler) -> None:
+        super().__init__(scheduler.max_batch)
         self.scheduler = scheduler
-        self.max_batch = scheduler.max_batch
-        self._lock = threading.Lock()
         self._closed = False
 
     def add(self, job: AnyJob) -> None:
@@ -27,37 +25,21 @@ class BuiltinEngine(Engine):
         # No lock, which a thread that steps without pause would keep for long. Appending is atomic.
         self.scheduler.waiting.append(job)
 
-    def cancel(self, job: AnyJob) -> None:
-        """Frees the job's caches now, or at the end of the step in progress."""
-        job.output.cancelled = True
-        # Never waits: the garbage collector can close a stream from inside a step.
-        if self._lock.acquire(blocking=False):
-            try:
-                self.scheduler.retire()
-            finally:
-                self._lock.release()
-
     def clear_prefixes(self) -> None:
         """Empties the prefix cache and the logits cache."""
-        with self._lock:
-            self.scheduler.logits_cache.trim(0)
-            while self.scheduler.prefixes.evict():
-                pass
+        with self.lock:
+            self.scheduler.clear_caches()
 
     def close(self) -> None:
         """Fails every job, also any that is added later, and frees all caches."""
-        # Set before the lock is asked for, because a thread that steps without pause would keep it.
         self._closed = True
-        self.step()
-        self.clear_prefixes()
+        self._retire_unless_stepping()
 
     def step(self) -> None:
         """Schedules, runs each model once, and lets the jobs go on."""
-        with self._lock, torch.inference_mode():
+        with self.lock, torch.inference_mode():
             try:
-                if self._closed:
-                    self.scheduler.fail_all(engine_closed())
-                self.scheduler.retire()
+                self._retire()
                 self._run_models(self.scheduler.schedule())
                 self._advance_jobs()
             except BaseException:
@@ -66,7 +48,13 @@ class BuiltinEngine(Engine):
                     job.release()
                 raise
             finally:
-                self.scheduler.retire()
+                self._retire()
+
+    def _retire(self) -> None:
+        if self._closed:
+            self.scheduler.fail_all(engine_closed())
+            self.scheduler.clear_caches()
+        self.scheduler.retire()
 
     def _run_models(self, scheduled: list[ScheduledFeed]) -> None:
         """One pass for each model, and a separate one for each job that must run alone."""

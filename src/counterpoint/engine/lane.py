@@ -20,12 +20,14 @@ class Lane:
     """The encoder's input, for a model that has one."""
     cache_salt: str | None = None
     """It shares caches and outputs only with lanes that have the same."""
+    is_private: bool = False
+    """Whether nothing of it is kept once its job has ended."""
     origin: Lane | None = None
     """A lane whose tokens begin this one's. A lost cache is rebuilt as a fork of that lane's."""
     lender: Lane | None = None
     """A lane with the same tokens, whose cache this one reads in place of having its own."""
     cache: Cache | None = field(default=None, init=False)
-    waits_for_twin: bool = field(default=False, init=False)
+    waits_for_shared_output: bool = field(default=False, init=False)
     """Another lane is computing what this one asks."""
     _served_from_cache: bool = field(default=False, init=False)
     _logits: int = field(default=0, init=False)
@@ -42,7 +44,7 @@ class Lane:
         """What was asked for, once the lane has caught up."""
         parts, self._outputs = self._outputs, []
         self._logits = self._hidden = 0
-        self._served_from_cache = self.waits_for_twin = False
+        self._served_from_cache = self.waits_for_shared_output = False
         return Output.joined(parts)
 
     def peek(self) -> Output:
@@ -57,7 +59,7 @@ class Lane:
     @property
     def output_key(self) -> Hashable | None:
         """All that decides the outputs which are asked for, or `None` if they cannot be shared."""
-        if self.lender or not (self._logits or self._hidden):
+        if self.lender or self.is_private or not (self._logits or self._hidden):
             return None
         text = tuple(self.source), tuple(self.tokens)
         return self.runner, self.variant, self.cache_salt, text, self._logits, self._hidden, self.exits

@@ -33,7 +33,7 @@ class LogitsCache:
             if key in self._outputs:
                 lane.receive_cached(self._outputs[key])
             else:
-                lane.waits_for_twin = key in self._claimed
+                lane.waits_for_shared_output = key in self._claimed
                 self._claimed.add(key)
 
     def serve(self, job: AnyJob) -> bool:

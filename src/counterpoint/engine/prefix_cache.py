@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from counterpoint.engine.lane import Lane
-from counterpoint.request import PrivateSalt
 
 # Fewer tokens than this are quicker to compute than to look up.
 WORTH_REUSING = 8
@@ -74,5 +73,4 @@ class PrefixCache:
 
 
 def _is_worth_keeping(lane: Lane) -> bool:
-    is_private = isinstance(lane.cache_salt, PrivateSalt)
-    return lane.runner.forks_freely and lane.cached >= WORTH_REUSING and not is_private
+    return lane.runner.forks_freely and lane.cached >= WORTH_REUSING and not lane.is_private

@@ -79,7 +79,14 @@ class Scheduler:
         while self.waiting:
             self.waiting.popleft().finish(error)
         for job in self.running:
-            job.finish(error)
+            if not job.output.done:
+                job.finish(error)
+
+    def clear_caches(self) -> None:
+        """Empties the prefix cache and the logits cache."""
+        self.logits_cache.trim(0)
+        while self.prefixes.evict():
+            pass
 
     def _make_room(self) -> None:
         """Older jobs take memory from younger ones, so the oldest always gets on."""

@@ -18,7 +18,7 @@ class GenerationSpec:
     method: Method
     options: DecodingOptions
     max_tokens: int
-    """The option or its default, or less if a window ends first."""
+    """The option or its default, or less if a window or the KV budget ends first."""
     model: ModelInfo
     texts: TokenTexts
     prompt: tuple[int, ...]

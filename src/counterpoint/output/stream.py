@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import Self
 
 from counterpoint.completion import Completion, Piece
-from counterpoint.errors import warn_of_idle_gate
+from counterpoint.errors import GenerationError, warn_of_idle_gate
 from counterpoint.output.handle import TextHandle
 
 Event = Piece | Exception | None
@@ -88,7 +88,8 @@ class AsyncStream(AsyncIterator[Piece]):
         with closing(self):
             async for _ in self:
                 pass
-        assert self.completion is not None
+        if self.completion is None:
+            raise GenerationError("The stream was closed before its answer ended.")
         return self.completion
 
     def close(self) -> None:

@@ -42,6 +42,8 @@ class Plan:
     method: Method
     branches: Sequence[BranchPlan]
     cache_salt: str | None
+    is_private: bool
+    """Whether no later request can have this salt, so that its caches are not worth keeping."""
 
     @property
     def prompters(self) -> list[BranchPrompter]:

@@ -29,7 +29,7 @@ from counterpoint.prompts.continuations import given_tokens, split_continuations
 from counterpoint.prompts.fitting import fit_prompts
 from counterpoint.prompts.omissions import omissions
 from counterpoint.prompts.templates import find_template
-from counterpoint.request import PRIVATE, PrivateSalt, Request, TokenQuery, is_list_of
+from counterpoint.request import PRIVATE, Request, TokenQuery, is_list_of
 from counterpoint.runners.budget import show_size
 from counterpoint.sampling.grammar import Grammars
 from counterpoint.sampling.sampler import Sampler
@@ -165,8 +165,10 @@ class Planner:
         self._backend.check_supported(method, branches, options, scoring)
         if options.chat_template_kwargs and not self._store.main_builder.is_chat(request):
             raise InputError("chat_template_kwargs is set, but this request uses no chat template. Drop it.")
-        salt = PrivateSalt(secrets.token_hex(16)) if request.cache_salt == PRIVATE else request.cache_salt
-        return Plan(method, [self._store.resolve(branch) for branch in branches], salt)
+        # A private request gets a salt that nobody else can have, so that its own branches still share.
+        is_private = request.cache_salt == PRIVATE
+        salt = secrets.token_hex(16) if is_private else request.cache_salt
+        return Plan(method, [self._store.resolve(branch) for branch in branches], salt, is_private)
 
     def _room_for_answer(self, options: DecodingOptions, fill_up_to: int | None) -> tuple[int, int]:
         """How many tokens of the window a prompt must leave free, and how many `truncate` makes it leave."""

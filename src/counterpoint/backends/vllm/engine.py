@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import uuid
 from collections import deque
 from collections.abc import Sequence
@@ -52,31 +51,19 @@ class VllmJob(BaseJob[TextHandle]):
 
 
 class VllmEngine(Engine):
-    """A step sends the new jobs to vLLM, and reads whatever it has written."""
+    """A step sends the new jobs to vLLM, and reads what it has written. Every use of `link` holds `lock`."""
 
     def __init__(self, link: Link) -> None:
+        super().__init__(link.config.scheduler_config.max_num_seqs)
         self.link = link
-        self.max_batch = link.config.scheduler_config.max_num_seqs
         self.arrivals: deque[VllmJob] = deque()
         self.sent: dict[str, VllmJob] = {}
         self.counts = SchedulerCounts()
         self._stop_reason: str | None = None
-        self.lock = threading.Lock()
-        """Held for every use of the link."""
 
     def add(self, job: VllmJob) -> None:
         """Queues a job, to be sent in the next step."""
         self.arrivals.append(job)
-
-    def cancel(self, job: VllmJob) -> None:
-        """Aborts the job in vLLM now, or at the end of the step in progress."""
-        job.output.cancelled = True
-        # Never waits: the garbage collector can close a stream from inside a step.
-        if self.lock.acquire(blocking=False):
-            try:
-                self._retire()
-            finally:
-                self.lock.release()
 
     def clear_prefixes(self) -> None:
         """Empties vLLM's prefix cache."""
@@ -85,12 +72,13 @@ class VllmEngine(Engine):
 
     def close(self) -> None:
         """Fails every unfinished job, and stops vLLM if we started it."""
+        # Set before the lock is asked for, because a thread that steps without pause would keep it.
+        self._stop_reason = str(engine_closed())
         with self.lock:
             for job in [*self.arrivals, *self.sent.values()]:
                 job.output.finish(engine_closed())
             self.arrivals.clear()
             self._retire()
-            self._stop_reason = str(engine_closed())
             self.link.close()
 
     def step(self) -> None:

@@ -29,7 +29,7 @@ ENVIRONMENT = {
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",
     "VLLM_LOGGING_LEVEL": "WARNING",
 }
-# Of `EngineConfig`. Any other argument is refused. vLLM never drafts for us, whatever `speculation` says.
+# The fields of `EngineConfig` that a user may set. vLLM never drafts for us, whatever `speculation` says.
 SUPPORTED_ARGUMENTS = {
     "backend",
     "device",
@@ -45,7 +45,7 @@ SUPPORTED_ARGUMENTS = {
 
 
 def start_vllm(model: object, tokenizer: object, config: EngineConfig) -> Link:
-    """Starts an engine for `LLM`'s arguments, and returns the line to it."""
+    """Starts an engine for `LLM`'s arguments, and returns a link to it."""
     refused = (
         ["tokenizer"] if tokenizer else [name for name in config.changed() if name not in SUPPORTED_ARGUMENTS]
     )

@@ -1,4 +1,4 @@
-"""The client's line to vLLM: an engine that it steps itself, or the one inside `vllm serve`."""
+"""How the client talks to vLLM: an engine that it steps itself, or the one inside `vllm serve`."""
 
 import asyncio
 from abc import ABC, abstractmethod

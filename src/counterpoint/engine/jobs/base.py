@@ -41,7 +41,7 @@ class Job(BaseJob[H], ABC):
 
     def lanes_to_feed(self) -> list[Lane]:
         """The lanes that the model must read next. Origins go first, so that their forks can share them."""
-        lanes = [lane for lane in self.waiting_on if lane.uncached and not lane.waits_for_twin]
+        lanes = [lane for lane in self.waiting_on if lane.uncached and not lane.waits_for_shared_output]
         origins = [lane.origin for lane in lanes if lane.origin and not lane.cache and lane.origin.uncached]
         return list(dict.fromkeys(origins)) or lanes
 

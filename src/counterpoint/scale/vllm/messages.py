@@ -66,7 +66,7 @@ class TokenReport(BaseModel, ser_json_inf_nan="constants"):
 
 @dataclass(frozen=True)
 class VocabularySpec:
-    """What a worker needs in pair to read tokens as the client does."""
+    """What a worker needs in order to read tokens as the client does."""
 
     tokenizer: str
     revision: str | None
