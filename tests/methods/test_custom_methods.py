@@ -14,7 +14,7 @@ from counterpoint import InputError, Request, parse_method
 from counterpoint.methods import CAD, Method, load_methods, register, registry
 
 TUTORIAL = (Path(__file__).parents[2] / "docs" / "methods.md").read_text(encoding="utf-8")
-SOURCE = re.findall(r"```python\n(.*?)```", TUTORIAL.partition("## Write your own")[2], re.DOTALL)[0]
+SOURCE, WITH_STATE = re.findall(r"```python\n(.*?)```", TUTORIAL.partition("## Write your own")[2], re.DOTALL)
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +47,13 @@ def test_the_tutorials_method_batches_and_scores(kit, llm, file):
     assert llm.score(request, [" north"]) == pytest.approx([expected], abs=1e-3)
     with pytest.raises(InputError, match="boost's alpha cannot be '-1'"):
         parse_method("boost:alpha=-1")
+
+
+def test_the_tutorials_method_with_a_state_halves_its_weight(llm, tmp_path):
+    (tmp_path / "fade.py").write_text(WITH_STATE)
+    load_methods(tmp_path / "fade.py")
+    faded = llm.generate(QUESTION, context=CONTEXT, method="fade", max_tokens=4, ignore_eos=True, trace=True)
+    assert [step.weight for step in faded.trace] == [1, 0.5, 0.25, 0.125]
 
 
 def test_the_commands_take_a_method_file(cli, kit, file):
