@@ -1,6 +1,8 @@
 """What a row's cells mean: nested values, documents, golds and choices."""
 
+import datetime
 import json
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -58,6 +60,9 @@ TURNS = [{"role": "system", "content": 'It\'s "late".\n'}, {"role": "user", "con
             "context",
             ("T\na",),
         ),
+        ("context", [{"text": "a", "type": "text", "score": "80.6"}], "context", ("a",)),
+        ("context", [{"text": "a", "type": "Ferry"}], "context", ("a\ntype: Ferry",)),
+        ("context", [{"text": "a", "score": "3-1"}], "context", ("a\nscore: 3-1",)),
         ("context", [FERRY], "context", ("Ferry\nDaily at 6.\nfare: 12 EUR",)),
         ("context", {"title": ["T", "U"], "text": ["a", "b"]}, "context", ("T\na", "U\nb")),
         ("messages", TURNS, "messages", TURNS),
@@ -88,7 +93,20 @@ def test_json_strings_are_lists_where_that_is_said(from_json):
     assert from_json(answers="a|b").answers == ("a|b",)
 
 
-@pytest.mark.parametrize("text", ["P(A|B)", "[1,000]", "[1] [2]", "[sic]", '{"city": "Rome"}', "(1, 2)"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "P(A|B)",
+        "|x| + 1",
+        "{x | x > 0}",
+        "{1, 2}",
+        "[1,000]",
+        "[1] [2]",
+        "[sic]",
+        '{"city": "Rome"}',
+        "(1, 2)",
+    ],
+)
 def test_a_cell_that_only_looks_like_a_list_is_one_answer(from_csv, text):
     assert from_csv(answer=text).answers == (text,)
 
@@ -110,7 +128,10 @@ def test_a_missing_gold_is_not_an_empty_one(from_json, cells):
     assert not from_json(**cells).unanswerable
 
 
-@pytest.mark.parametrize("name", ["reference", "ground_truth", "ground_truths", "expected_output", "gold"])
+@pytest.mark.parametrize(
+    "name",
+    ["reference", "ground_truth", "ground_truths", "expected_output", "gold", "golden_answers", "ideal"],
+)
 def test_an_answer_beside_the_gold_is_some_systems_output(from_json, from_csv, name):
     for read in (from_json, from_csv):
         assert read(answer="Rome", **{name: "Paris"}).answers == ("Paris",)
@@ -133,9 +154,11 @@ def test_deepevals_columns(from_json):
 
 def test_alpacas_columns(tmp_path):
     records = [{"instruction": "Shorten.", "input": text, "output": "Short."} for text in ("Long.", "")]
+    records.append({"instruction": "Shorten.", "output": "Short."})
     rows = Source(write_lines(tmp_path / "a.jsonl", records))
     assert [(row.question, row.context, row.reference) for row in rows] == [
         ("Shorten.", ("Long.",), "Short."),
+        ("Shorten.", (), "Short."),
         ("Shorten.", (), "Short."),
     ]
 
@@ -151,3 +174,13 @@ def test_alpacas_columns(tmp_path):
 def test_columns_of_choices_label_them(from_csv, names, answer, labels, gold):
     row = from_csv(answer=answer, **dict(zip(names, "xy", strict=True)))
     assert (row.choices, row.choice_labels, row.answer) == (("x", "y"), labels, gold)
+
+
+@pytest.mark.parametrize("value", [pd.Timestamp("2020-01-02"), datetime.date(2020, 1, 2), Decimal(1), {"x"}])
+def test_an_object_in_a_cell_may_hold_pythons_other_values(from_csv, value):
+    assert from_csv(answers={"text": ["Ann"], "noted": value}).answers == ("Ann",)
+
+
+def test_answers_that_are_objects_with_no_text_fail_their_row(from_json, from_csv):
+    for read in (from_json, from_csv):
+        assert "--column answers=COLUMN.KEY" in read(answers=[{"name": "Ann"}]).error

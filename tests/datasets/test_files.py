@@ -200,14 +200,14 @@ def test_arrows_types_give_back_what_was_written(tmp_path):
         "original_answers": {"text": List(Value("string"))},
         "choices": List(Value("float32")),
     }
-    record = {"question": "Q", "context": 0.1, "label": 1, "choices": [0.1, 2.7]}
+    record = {"question": "Q", "context": 0.1, "label": 1, "choices": [0.1, 2.7, 3]}
     record["original_answers"] = {"text": ["Ann", "Annie"]}
     dataset = Dataset.from_list([record, record | {"label": -1}], Features(features))
     dataset.to_parquet(tmp_path / "a.parquet")
     dataset.with_format("numpy", columns=["label"]).save_to_disk(tmp_path / "saved")
     for name in ("a.parquet", "saved"):
         row, unlabelled = Source(tmp_path / name)
-        assert (row.context, row.answers, row.choices) == (("0.1",), ("yes",), ("0.1", "2.7"))
+        assert (row.context, row.answers, row.choices) == (("0.1",), ("yes",), ("0.1", "2.7", "3"))
         assert (row.original_answers, unlabelled.answers) == (("Ann", "Annie"), ())
 
 
@@ -377,3 +377,35 @@ def test_labels_are_text_that_a_person_would_write(tmp_path):
     frame.to_parquet(tmp_path / "a.parquet")
     (row,) = Source(tmp_path / "a.parquet")
     assert (row.label("days"), row.label("tags")) == ('["2026-01-02"]', '["한"]')
+
+
+@pytest.mark.parametrize(("names", "answer"), [(["0", "1"], 1), (["first", "second"], 1), (["y", "x"], "x")])
+def test_a_class_label_beside_choices_still_points_at_its_choice(tmp_path, names, answer):
+    from datasets import ClassLabel, Dataset
+
+    dataset = Dataset.from_list([{"question": "Q", "choices": ["x", "y"], "label": 1}])
+    dataset.cast_column("label", ClassLabel(names=names)).to_parquet(tmp_path / "a.parquet")
+    assert [row.answer for row in Source(tmp_path / "a.parquet")] == [answer]
+
+
+def test_a_map_in_parquet_is_an_object(tmp_path):
+    import pyarrow as pa
+    from pyarrow.parquet import write_table
+
+    context = pa.array([[("title", "T"), ("text", "x")]], pa.map_(pa.string(), pa.string()))
+    write_table(pa.table({"question": ["Q"], "context": context}), tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == [(1, "Q", ("T\nx",), ())]
+
+
+def test_a_slice_of_a_folder_of_text_files_is_not_read_with_guessed_types(tmp_path):
+    saved(tmp_path, "test.csv", "question,answer\nQ,007\n")
+    with pytest.raises(InputError, match="has the splits test"):
+        read(tmp_path, split="test[:1]")
+
+
+def test_two_stray_quotation_marks_do_not_join_rows(tmp_path):
+    text = 'question\tcontext\nA\t"Salt Road is long.\nB\tIt measures 5"\n'
+    contexts = [row[2] for row in read(saved(tmp_path, "a.tsv", text))]
+    assert contexts == [('"Salt Road is long.',), ('It measures 5"',)]
+    quoted = 'question\tcontext\nA\t"One\ttwo\nthree"\n'
+    assert read(saved(tmp_path, "b.tsv", quoted)) == [(1, "A", ("One\ttwo\nthree",), ())]

@@ -59,8 +59,7 @@ def fetch_text_files(name: str, subset: str | None, split: str | None) -> list[t
         builder = datasets.load_dataset_builder(name, subset)
         splits = builder.config.data_files
         has_no_header = getattr(builder.config, "names", None)
-        is_slice = split and not split.isidentifier()  # such as test[:100]
-        if builder.name not in ("csv", "json") or has_no_header or is_slice:
+        if builder.name not in ("csv", "json") or has_no_header:
             return []
         addresses = list(splits[_choose_split(name, list(splits), split)])
         paths = map(Path, datasets.DownloadManager().download_and_extract(addresses))
@@ -102,9 +101,20 @@ def _records(rows: Iterable[dict[str, Any]], schema: Any, columns: Columns) -> I
     # An unread column of lists may hold thousands of numbers a row, as embeddings do.
     restored = [column for column in schema if columns.field_of(column.name) or not column.type.num_fields]
     for number, row in enumerate(rows, 1):
+        choices = next((cell for name, cell in row.items() if columns.field_of(name) == "choices"), None)
         for column in restored:
-            row[column.name] = _as_written(row[column.name], column.type, features.get(column.name))
+            feature = features.get(column.name)
+            if not (columns.field_of(column.name) == "answer" and _counts_choices(feature, choices)):
+                row[column.name] = _as_written(row[column.name], column.type, feature)
         yield Record(f"row {number}", row)
+
+
+def _counts_choices(feature: Any, choices: object) -> bool:
+    """Whether a `ClassLabel` has a class for each place in a list of choices, so that its index is meant."""
+    names = feature.get("names") if isinstance(feature, dict) else None
+    if not (isinstance(names, list) and isinstance(choices, list)):
+        return False
+    return len(names) == len(choices) and not all(name in choices for name in names)
 
 
 def _as_written(value: Any, arrow_type: Any, feature: Any) -> Any:
@@ -122,6 +132,8 @@ def _as_written(value: Any, arrow_type: Any, feature: Any) -> Any:
     if isinstance(value, int) and feature.get("_type") == "ClassLabel":
         names = feature.get("names") or []
         return names[value] if 0 <= value < len(names) else None
+    if isinstance(value, list) and hasattr(arrow_type, "item_field"):  # a map, which comes as pairs
+        return {str(key): _as_written(item, arrow_type.item_type, None) for key, item in value}
     if isinstance(value, list) and hasattr(arrow_type, "value_field"):
         return [_as_written(item, arrow_type.value_type, feature.get("feature")) for item in value]
     if isinstance(value, dict) and arrow_type.num_fields:

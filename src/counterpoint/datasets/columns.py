@@ -27,9 +27,9 @@ FIELDS = {
     "contrast_prompt": "",
     "text": "",
     "topic": "",
-    "answers": "gold_answers ground_truths possible_answers",
-    "answer": "gold_answer correct_answer expected_answer expected_output ground_truth answer_key / gold "
-    "expected label target",
+    "answers": "gold_answers golden_answers ground_truths possible_answers",
+    "answer": "gold_answer golden_answer correct_answer true_answer expected_answer expected_output "
+    "expected_response ground_truth ground_truth_answer answer_key / gold expected ideal label target",
     "original_answers": "original_answer",
     "reference": "summary highlights reference_summary reference_answer continuation",
     "choices": "options endings",
@@ -40,7 +40,7 @@ FIELDS = {
     "max_tokens": "/ max_completion_tokens max_new_tokens",
 }
 # Beside one of these, `answer` holds what some system wrote, as in Ragas's files. They are plain names.
-_GOLD_NAME = re.compile(r"(gold|correct|expected)(answers?|output)?|groundtruths?|answerkey")
+_GOLD_NAME = re.compile(r"(gold|correct|true|expected|groundtruth|ideal|answerkey).*")
 _REFERENCE_NAMES = ("reference", "referenceanswer")
 _CHOICE_NAME = re.compile(r"(?:choice|option)?([a-j])|(?:choice|option)0?(\d\d?)")
 
@@ -120,11 +120,12 @@ class Columns:
     def _read_as_alpaca(self, record: Mapping[str, Any], rivals: dict[str, dict[str, int]]) -> None:
         """In Alpaca's layout `instruction` asks, `input` is the context and `output` the reference."""
         names = {plain_name(name): name for name in rivals["question"]}
-        if len(rivals["question"]) != 2 or names.keys() != {"instruction", "input"}:
+        if names.keys() - {"input"} != {"instruction"}:
             return
-        del rivals["question"][names["input"]]
-        if "context" not in self._chosen:
-            rivals["context"][names["input"]] = 0
+        if "input" in names:
+            del rivals["question"][names["input"]]
+            if "context" not in self._chosen:
+                rivals["context"][names["input"]] = 0
         for name in record:
             if plain_name(name) == "output" and not self.field_of(name) and "reference" not in self._chosen:
                 rivals["reference"][name] = 1

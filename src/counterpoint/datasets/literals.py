@@ -1,6 +1,7 @@
 """Parses a list or an object that is written as text in one cell, as JSON, Python or NumPy prints it."""
 
 import ast
+import datetime
 import json
 import re
 from itertools import pairwise
@@ -60,7 +61,7 @@ def _parse_python(text: str) -> object:
         if isinstance(tree, ast.Tuple) and not text.startswith("("):
             return None  # as in [1] [2]
         value = _evaluate(tree)
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+    except (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError):
         return None
     if "..." in tokens:
         return _SHORTENED if len(tokens) > 7 else None  # NumPy keeps three items at each end
@@ -76,6 +77,12 @@ def _evaluate(node: ast.expr | None) -> Any:
             return {str(_evaluate(key)): _evaluate(value) for key, value in zip(keys, values, strict=True)}
         case ast.Call(ast.Name("array" | "list") | ast.Attribute(ast.Name("np")), [argument, *_]):
             return _evaluate(argument)
+        case ast.Call(ast.Name("Timestamp" | "Decimal"), [ast.Constant(text), *_]):
+            return text
+        case ast.Call(ast.Attribute(ast.Name("datetime"), "date"), parts):
+            return str(datetime.date(*map(_evaluate, parts)))
+        case ast.Set(items) if all(isinstance(_evaluate(item), str) for item in items):
+            return [_evaluate(item) for item in items]
         case ast.Name("nan"):
             return None
         case ast.Constant() | ast.UnaryOp():

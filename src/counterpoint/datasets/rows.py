@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from counterpoint.datasets.columns import OPTION_FIELDS, choice_label, look_up
+from counterpoint.datasets.literals import parse_literal
 from counterpoint.datasets.records import Unreadable
 from counterpoint.datasets.values import (
     read_choices,
@@ -163,6 +164,9 @@ def _read_gold(values: Mapping[str, Any], from_table: bool, separator: str | Non
     if separator is None and from_table:
         separator = "|"
     plural = unpack(values.get("answers"), separator)
+    if isinstance(plural, str):
+        # An object with no text fails its row, as it does in JSON, where otherwise it would be the gold.
+        plural = parse_literal(plural) or plural
     # JSON and Parquet have lists of their own, so there a string named in the singular is one answer.
     singular = unpack(values.get("answer"), separator) if separator else values.get("answer")
     original = unpack(values.get("original_answers"), separator)

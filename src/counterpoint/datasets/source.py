@@ -119,8 +119,11 @@ class Source:
         if self._has_context or "context" in self.reading.columns:
             return
         for name, characters in self._characters.most_common():
-            is_used = self.columns.field_of(name) not in (None, *unused_fields) or choice_label(name)
-            if is_used or _NOT_CONTEXT.fullmatch(plain_name(name)):
+            read_as = self.columns.field_of(name)
+            # Beside `question`, a column named `input` is not read.
+            is_outranked = plain_name(name) == "input" and name not in self.columns.used.values()
+            is_used = read_as not in (None, *unused_fields) and not is_outranked
+            if is_used or choice_label(name) or _NOT_CONTEXT.fullmatch(plain_name(name)):
                 continue
             if characters >= LONG_COLUMN_CHARACTERS * self._questions:
                 raise InputError(

@@ -1,7 +1,6 @@
 """Reads CSV, TSV and xlsx as records: finds the header among titles and empty rows, and names each cell."""
 
 import csv
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
@@ -42,7 +41,7 @@ def read_csv(
     separator = splits[start][0]
     spaced = f"{separator} " in top[start]
 
-    def rows(quoted: bool) -> Iterator[tuple[str, Cells]]:
+    def rows(quoted: bool) -> Iterator[tuple[str, list[str]]]:
         reader = csv.reader(
             islice(lines(), start, None),
             delimiter=separator,
@@ -62,11 +61,15 @@ def read_csv(
             ) from None
 
     # Many programs write TSV with no quoting, so that a quotation mark is an ordinary character.
-    quoted = True
+    def fits_unquoted() -> bool:
+        return '"' not in top[start] and _fits_unquoted((cells for _, cells in rows(quoted=False)), separator)
+
     try:
-        deque(rows(quoted=True), maxlen=0)
+        # Two stray marks can also pair up, and join the rows between them into one cell.
+        joins_rows = any("\n" in cell and "\t" in cell for _, cells in rows(quoted=True) for cell in cells)
+        quoted = not (joins_rows and fits_unquoted())
     except InputError:
-        if '"' in top[start] or not _fits_unquoted((cells for _, cells in rows(quoted=False)), separator):
+        if not fits_unquoted():
             raise
         quoted = False
     yield from _records(rows(quoted), ragged=False)

@@ -14,10 +14,10 @@ from counterpoint.datasets.records import Unreadable
 from counterpoint.errors import InputError
 
 _TEXT_KEYS = ("text", "page_content", "content", "aliases")
-# What retrievers note beside a passage. Some of it would give the answer away.
-_BOOKKEEPING_KEY = re.compile(
-    r"(.*_)?(id|idx|index|score|rank)|(doc|p|u|uu)id|has_?answer|is_?(gold|supporting|selected)|metadata|type"
-    r"|embedding",
+# What retrievers note beside a passage, as `key: value`. Some of it would give the answer away.
+_BOOKKEEPING = re.compile(
+    r"((\w*_)?(id|idx|index)|(doc|p|u|uu)id|has_?answer|is_?(gold|supporting|selected)|metadata|embedding): "
+    r"|(\w*_)?(score|rank): -?[\d.]+(e-?\d+)?$|type: (document|text)$",
     re.IGNORECASE,
 )
 
@@ -67,8 +67,13 @@ def unpack(value: Any, separator: str | None) -> Any:
     if not separator or separator not in value:
         return value
     parts = value.split(separator)
-    # The bar in P(A|B) parts nothing.
-    return value if any(part.count("(") > part.count(")") for part in parts[:-1]) else parts
+    # The bars in P(A|B), {x | x > 0} and |x| + 1 part nothing.
+    is_inside_brackets = any(_opens_a_bracket(part) for part in parts[:-1])
+    return value if is_inside_brackets or not all(map(str.strip, parts[:-1])) else parts
+
+
+def _opens_a_bracket(text: str) -> bool:
+    return sum(map(text.count, "([{")) > sum(map(text.count, ")]}"))
 
 
 def read_texts(name: str, value: Any) -> list[str]:
@@ -138,7 +143,7 @@ def _documents(name: str, value: Any) -> list[str]:
         return [text for item in value for text in _documents(name, item)]
     if not (isinstance(value, dict) and (text_key := _text_key(value))):
         return read_texts(name, value)
-    if isinstance(value[text_key], list):
+    if value[text_key] and isinstance(value[text_key], list):
         # Data sets hold a list of objects as an object of lists.
         count = len(value[text_key])
         lists = {key: item for key, item in value.items() if isinstance(item, list) and len(item) == count}
@@ -146,8 +151,8 @@ def _documents(name: str, value: Any) -> list[str]:
         return _documents(name, objects)
     lines = [*read_texts(name, value.get("title")), *_documents(name, value[text_key])]
     for key, item in value.items():
-        if key not in ("title", text_key) and not _BOOKKEEPING_KEY.fullmatch(key):
-            text = str(item or "") if isinstance(item, list | dict) else read_scalar(name, item)
-            if text:
+        if key not in ("title", text_key):
+            text = str(item or "") if isinstance(item, list | dict | bytes) else read_scalar(name, item)
+            if text and not _BOOKKEEPING.match(f"{key}: {text}"):
                 lines.append(f"{key}: {text}")
     return ["\n".join(lines)] if lines else []
