@@ -13,8 +13,8 @@ from counterpoint.planning.checks import check_request
 from counterpoint.prompts.templates import find_template
 from counterpoint.request import Request
 
-# OpenAI's API takes no more. Text that is sampled above it is noise.
-MAX_COLUMN_TEMPERATURE = 2
+# A number above these is a measurement or a count. OpenAI's API takes no higher temperature.
+MAX_IN_A_COLUMN = {"temperature": 2, "beams": 20}
 
 
 def request_for(row: Row, defaults: Mapping[str, Any]) -> Request | str:
@@ -36,25 +36,27 @@ def check_options_are_meant(row: Row, chosen_columns: Mapping[str, str]) -> None
 
     The column's other cells are then data too. A column among `chosen_columns` is always taken as an option.
     """
-    for name, is_data in (("temperature", _is_measured_temperature), ("stop", _is_named_stop)):
-        if name in row.options and name not in chosen_columns and is_data(row):
+    for name, value in row.options.items():
+        is_data = _is_named_stop(row) if name == "stop" else _is_out_of_range(name, value)
+        if is_data and name not in chosen_columns:
             raise InputError(
                 f"{row.place}: the column {name} would set the decoding option {name} to "
-                f"{row.options[name]!r:.60}. {how_to_leave_unread(name)} If it is the option, pass --column "
+                f"{value!r:.60}. {how_to_leave_unread(name)} If it is the option, pass --column "
                 f"{name}={name}."
             )
 
 
-def _is_measured_temperature(row: Row) -> bool:
-    with suppress(ValueError, TypeError):
-        return not 0 <= float(row.options["temperature"]) <= MAX_COLUMN_TEMPERATURE
+def _is_out_of_range(name: str, value: Any) -> bool:
+    with suppress(ValueError, TypeError, OverflowError):
+        return name in MAX_IN_A_COLUMN and not 0 <= float(value) <= MAX_IN_A_COLUMN[name]
     return False
 
 
 def _is_named_stop(row: Row) -> bool:
-    """Whether a stop string is a name from the row's own text, as in a timetable."""
+    """Whether a stop string is a name from the row's own text, as in a timetable. END is no name."""
     text = "\n".join([row.question or "", *row.context, *row.answers])
     names = [stop for stop in row.options["stop"] if re.fullmatch(r"\w[\w .'-]+\w", stop)]
+    names = [name for name in names if not (name.isupper() or name.islower())]
     return any(re.search(rf"\b{re.escape(name)}\b", text) for name in names)
 
 
