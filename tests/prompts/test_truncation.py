@@ -7,7 +7,7 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
-from counterpoint import PromptTooLongError, Request
+from counterpoint import InputError, PromptTooLongError, Request
 from counterpoint.methods import CAD
 from counterpoint.prompts.builder import PromptBuilder
 from counterpoint.prompts.context import RequestContext
@@ -150,3 +150,11 @@ def test_a_start_of_the_context_is_a_start_of_its_joined_documents(documents, li
     joined = "\n\n".join(document for document in documents if document.strip())
     assert (source.text(), source.length, source.text(limit)) == (joined, len(joined), joined[:limit])
     assert "\n\n".join(part.text for part in source.parts_within(limit)).rstrip() == joined[:limit].rstrip()
+
+
+@pytest.mark.parametrize("fields", [{"question": "Q", "context": HUGE}, {"prompt": HUGE}])
+def test_a_model_with_no_window_refuses_a_huge_text_untokenised(fields):
+    prompting = Prompting(None)
+    with pytest.raises(InputError, match="--max-model-len"):
+        prompting.fit(**fields)
+    assert prompting.longest_tokenised < 100

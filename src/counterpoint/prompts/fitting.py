@@ -18,6 +18,8 @@ from counterpoint.request import Request, TokenPrompt
 
 # No real text has more characters than this for each token, so a longer one is refused untokenised.
 CHARACTERS_PER_TOKEN = 64
+# The most characters in a prompt for a model that states no window, such as BLOOM, T5 or Mamba.
+MAX_CHARACTERS_WITHOUT_WINDOW = 2_000_000
 # A text up to this length is tokenised at once. A longer one is first tried in part.
 QUICK_CHARACTERS = 100_000
 # A text's start can have this many more tokens than the same characters have inside the whole text.
@@ -63,6 +65,11 @@ class BranchPrompter:
 
     def check_characters(self, count: int, part: str = "prompt") -> None:
         """Refuse a number of characters that no text could fit into the window."""
+        if not self.window and count > MAX_CHARACTERS_WITHOUT_WINDOW:
+            raise InputError(
+                f"The {part} has over {MAX_CHARACTERS_WITHOUT_WINDOW:,} characters, the limit for a model "
+                f"that states no window. Shorten it, or give {self.model_name} one with --max-model-len."
+            )
         if self.window and not self.branch.window and count > self.window * CHARACTERS_PER_TOKEN:
             raise self._too_long(f"at least {count} characters", part)
 
