@@ -14,7 +14,7 @@ DIFFERENT = [
     ("10²", "102"), ("1½", "11/2"), ("007", "7"), ("$5", "€5"), ("5%", "5 mg"), ("<5", ">5"), ("-$5", "$5"),
     ("A+", "A-"), ("O-", "O"), ("vitamin A", "vitamin C"), ("B12", "12"), (".NET", "net"), ("Ann", "Annie"),
     ("no", "not known"), ("male", "female"), ("can", "can't"), ("1,000", "1"), ("2,5", "25"),
-    ("8分", "308分"),
+    ("8分", "308分"), ("1990", "1990s"), ("B", "B♭"),
     ("五天", "二十五天"), ("是-5度", "是5度"), ("A", "a vitamin"), ("1e3", "13"), ("x", ""), ("The", ""),
 ]  # fmt: skip
 EQUAL = [
@@ -27,6 +27,7 @@ EQUAL = [
     ("U.S.", "US"), ("O\u2019Brien", "OBrien"), ("The Beatles.", "beatles"), ("A cat", "cat"), ("A.", "A"),
     ("Once Upon A Time", "once upon a time"), ("Jose\u0301 \u201cPepe\u201d", "José Pepe"), ("**23**", "23"),
     ("(23).", "23"), ("23。", "23"), ("Straße", "STRASSE"), ("İzmir", "izmir"), ("R&B", "R and B"),
+    ("1 000", "1000"), ("1990's", "1990s"),
     ("C♯", "c#"), ("!!!", "!!!"), ("Vitamin A", "vitamin a"), ("co\u00adoperate", "cooperate"),
 ]  # fmt: skip
 
@@ -69,6 +70,7 @@ def test_match_exact_and_f1_of_longer_answers(answer, gold, expected):
     [
         ("de", "1.000", "1000", "1"),
         ("German", "1.234,5", "1234,50", "12345"),
+        ("de-US", "1.000", "1000", "1"),
         ("de-DE", "2,5", "2.5", "25"),
         ("de", "1,000", "1", "1000"),
         ("de", "an Bord", "An Bord.", "Bord"),

@@ -480,3 +480,17 @@ def test_mostly_empty_answers_get_a_warning(evaluate, out, monkeypatch):
     evaluate()
     warnings = json.loads((out / "results.json").read_text())["warnings"]
     assert [item.split(",")[0] for item in warnings] == ["3 of 4 answers of plain on data are empty"]
+
+
+def test_a_row_with_no_reference_is_not_graded_against_a_systems_output(data):
+    write_lines(data, [{"question": "Q", "answer": "Rome", "reference": gold} for gold in ("", "Paris")])
+    without_gold, with_gold = load_task(DataSettings(path=str(data))).dataset.rows
+    assert "--column answer=answer" in without_gold.error
+    assert (with_gold.error, with_gold.answers) == (None, ("Paris",))
+
+
+def test_a_long_text_beside_a_question_is_not_left_unread(data):
+    write_lines(data, [{"question": "Q", "answer": "Rome", "text": "A long text. " * 10}])
+    with pytest.raises(InputError, match="context=text"):
+        load_task(DataSettings(path=str(data)))
+    assert load_task(DataSettings(path=str(data)), released_defaults=True).dataset.task == "qa"

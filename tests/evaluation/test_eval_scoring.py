@@ -126,6 +126,7 @@ def right_choice(tmp_path, table):
     [
         ("option_1,option_2,option_3", "1", "x"),
         ("Choice 1,Choice 2,Choice 3", "2", "y"),
+        ("option_1,option_2,option_3", "2.0", "y"),
         ("option_0,option_1,option_2", "1", "y"),
         ("option_1,option_2,option_3", "option_2", "y"),
         ("option_1,option_2,option_3", "C", "z"),
@@ -158,3 +159,9 @@ def test_scores_that_are_no_likelihood_get_no_verdict(evaluate, kit, data, out, 
     assert {change["verdict"] for change in changes} == {"no verdict"}
     assert any(change["low"] > 0 for change in changes)
     assert "worse" not in result.out
+
+
+def test_a_list_in_another_column_does_not_say_how_the_answers_count(data):
+    write_lines(data, [{"question": "Q", "context": ["a", "b"], "A": "x", "B": "y", "answer": 1}])
+    with pytest.raises(InputError, match="index or its number"):
+        load_task(DataSettings(path=str(data)))

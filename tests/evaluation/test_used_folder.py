@@ -127,3 +127,13 @@ def test_a_format_1_folder_goes_on_with_that_releases_keys_and_samples(cli, rele
     assert (scored["key"], sampled["key"]) == ("cf83c3ff6bc35f37", "eaa0f9f298c909af")
     assert (sampled["token_ids"][:6], len(sampled["token_ids"])) == ([142, 119, 223, 142, 104, 263], 32)
     assert list(by_system(Path("begun"))) == ["cad:plausibility=0"]
+
+
+def test_another_method_keeps_the_figures_of_a_measure_that_it_does_not_name(evaluate, out, scripted):
+    evaluate("--measure", "match,rouge", methods=["plain"])
+    before = by_system(out)["plain"]["metrics"]
+    evaluate(methods=["cad"])
+    assert by_system(out, "data (earlier)")["plain"]["metrics"] == before
+    assert list(by_system(out, "data")) == ["plain", "cad"]
+    evaluate(methods=["arr"])
+    assert {dataset for dataset, _ in tables(out)} == {"data (earlier)", "data"}

@@ -57,7 +57,7 @@ def _style_of(rows: Sequence[Row]) -> str:
 
 
 def _indexes_a_list(row: Row) -> bool:
-    return isinstance(row.answer, int) and any(isinstance(cell, list | dict) for cell in row.cells.values())
+    return isinstance(row.answer, int) and not row.choice_labels
 
 
 def _position(row: Row, style: str, *, forced: bool = False) -> int | None:
@@ -67,6 +67,8 @@ def _position(row: Row, style: str, *, forced: bool = False) -> int | None:
         return row.choices.index(row.answers[0])
     names = [name.casefold() for name in _NAMES[style](row)]
     written = row.answers[0].casefold()
+    if style != "text":
+        written = written.removesuffix(".0")  # as pandas writes a column of integers that has a gap
     if style in ("label", "letter"):
         # The answer may be the column's whole name, such as option_2.
         written = written.removeprefix("option").removeprefix("choice").strip("(). _-")

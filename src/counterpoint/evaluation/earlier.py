@@ -15,6 +15,7 @@ from typing import Any
 from counterpoint.datasets.output import Journal, read_versioned
 from counterpoint.datasets.rows import Row
 from counterpoint.evaluation.config import System
+from counterpoint.evaluation.measures.answers import SQUAD_EXACT, SQUAD_F1, SUBSTRING
 from counterpoint.evaluation.migration import upgrade_report
 from counterpoint.evaluation.records import ROWS_FILE, RowRecord, row_records, shown_answer
 from counterpoint.evaluation.results import FORMAT_VERSION, RESULTS_FILE, Entry
@@ -180,8 +181,18 @@ def _is_replaced(table: StoredTable, runs: Sequence[SystemRun]) -> bool:
     return (
         all(str(record["id"]) in ids for record in table.records)
         and 2 * len(unchanged) > len(table.records)
-        and all(any(_repeats(run, entry, unchanged) for run in runs) for entry in table.entries)
+        and all(
+            any(_repeats(run, entry, unchanged) and not _loses_figures(run, entry) for run in runs)
+            for entry in table.entries
+        )
     )
+
+
+def _loses_figures(run: SystemRun, entry: Entry) -> bool:
+    """Whether a system that this command did not name had a measure that it now lacks, such as the judge."""
+    # Format 1's figures for short answers make way for today's.
+    names = {metric.name for metric in (*run.columns, SUBSTRING, SQUAD_EXACT, SQUAD_F1)}
+    return run.earlier_settings is not None and not entry["metrics"].keys() <= names
 
 
 def _name_beside(settings: Mapping[str, Any], runs: Sequence[SystemRun]) -> str:

@@ -9,6 +9,7 @@ from counterpoint.batch.identity import digest
 from counterpoint.datasets.columns import OPTION_FIELDS
 from counterpoint.datasets.rows import Row
 from counterpoint.datasets.source import CSV_SUFFIXES, XLSX_SUFFIXES, Reading, Source
+from counterpoint.datasets.values import tidy
 from counterpoint.errors import InputError
 from counterpoint.evaluation.choices import ExamplePool, names_a_choice, with_right_choices
 from counterpoint.evaluation.config import DataSettings, TaskName
@@ -28,7 +29,8 @@ _DESCRIPTIONS = {
 def load_task(settings: DataSettings, *, released_defaults: bool = False) -> Task:
     """Reads the rows that `settings` select. Raises for a file whose task or answers are ambiguous.
 
-    With `released_defaults`, an empty list of answers does not mark the task, as it did not in format 1.
+    With `released_defaults`, as in format 1, an empty list of answers does not mark the task, and neither
+    an unused long column nor answers that may be a list are refused.
     """
     # The systems set the options, so a column that shares an option's name is the user's own.
     reading = settings.reading.leaving_unread(OPTION_FIELDS)
@@ -42,8 +44,10 @@ def load_task(settings: DataSettings, *, released_defaults: bool = False) -> Tas
     read = [row for index, row in enumerate(rows) if not stop or index < stop or row.choices]
     if all(row.error for row in read):
         raise InputError(f"No row within the limit can run. {read[0].error}")
-    if not settings.no_context:
-        source.check_context_was_found()
+    if not (settings.no_context or released_defaults):
+        source.check_context_was_found([] if settings.task in ("summary", "likelihood") else ["text"])
+    if "answer" not in reading.columns:
+        read = _without_outputs_as_gold(read)
 
     usable = [replace(row, unanswerable=False) if released_defaults else row for row in read if not row.error]
     task = settings.task or _shared_task(usable)
@@ -59,7 +63,7 @@ def load_task(settings: DataSettings, *, released_defaults: bool = False) -> Tas
             raise InputError(f"--text-chars is for likelihood, and {source.name} is {task}.")
         chosen = [replace(row, text=given_text(row)[: settings.text_chars]) for row in chosen]
     is_spreadsheet = source.path.suffix.lower() in (*CSV_SUFFIXES, *XLSX_SUFFIXES)
-    if task == "qa" and is_spreadsheet and settings.list_separator is None:
+    if task == "qa" and is_spreadsheet and settings.list_separator is None and not released_defaults:
         _refuse_unsplit_answers(read)
 
     dataset = Dataset(settings.name or source.stem, task, chosen, settings.prompting())
@@ -78,6 +82,23 @@ def _examples(settings: DataSettings, reading: Reading) -> list[Row]:
     if settings.shots and not solved:
         raise InputError("--shots needs a file of solved questions. Give it as --examples.")
     return solved
+
+
+def _without_outputs_as_gold(rows: list[Row]) -> list[Row]:
+    """Where one row has a system's `answer` beside its gold `reference`, fail each row that has only that."""
+    outputs = [row for row in rows if row.reference and row.label("answer") not in (None, "", *row.answers)]
+    if not any(row.answers == (tidy(row.reference or ""),) for row in outputs):
+        return rows
+    problem = (
+        "it has no reference, and in other rows answer is a system's output. If answer is the gold, pass "
+        "--column answer=answer."
+    )
+    return [
+        replace(row, error=f"{row.place}: {problem}")
+        if not row.reference and row.answers == (row.label("answer"),)
+        else row
+        for row in rows
+    ]
 
 
 def _task_of(row: Row) -> TaskName:

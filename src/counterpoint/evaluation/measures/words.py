@@ -7,6 +7,7 @@ decimal point, the `++` of `C++`. Each number is spelled in one way, so that `1.
 import functools
 import math
 import unicodedata
+from contextlib import suppress
 from decimal import Decimal
 
 import regex
@@ -32,6 +33,7 @@ _SAME_WORD = {"&": "and", "percent": "%", "dollar": "$", "dollars": "$", "euro":
 _BEFORE_FOLDING = (
     (regex.compile(r"[\p{Cf}™®©°\ufe0f]"), ""),
     (regex.compile(r"(?<=\d)(?=[⁰¹²³⁴-⁹⁻])"), "^"),
+    (regex.compile(r"(?<=\d0)['\u2019](?=s\b)"), ""),
     (regex.compile(r"(?<=\d)(?=[¼-¾⅐-⅞])"), " "),
     (regex.compile(r"(?<=\d)[\u00a0\u2009\u202f'\u2019](?=\d{3}(?!\d))"), ""),
 )
@@ -49,12 +51,13 @@ _ARTICLE = regex.compile(
 _ANY_A_BEFORE_A_WORD = regex.compile(r"(?<!\S)A(?= \w)")
 _WORD = regex.compile(
     rf"""
-    (?P<sign>(?<![{_ALPHANUMERIC}%)\p{{Sc}}-])[-+])?
+    [0-9]{{3}}0s\b                                            # a decade
+    | (?P<sign>(?<![{_ALPHANUMERIC}%)\p{{Sc}}-])[-+])?
     (?P<number>(?:[0-9]+|(?<![{_ALPHANUMERIC}.])(?=\.[0-9]))(?:[.,:/][0-9]+)*)
     (?:e(?P<exponent>[-+]?[0-9]{{1,2}})(?!{_ALPHANUMERIC}))?
     | (?<!{_ALPHANUMERIC}){_LETTER}{{1,2}}-(?![\w-])          # a grade or a blood group
     | (?:(?<!\S)\.)?{_LETTER}{_ALPHANUMERIC}*                 # a word, or .NET
-      (?:(?<=[0-9])(?:\.[0-9]+)+|(?<=n)'t\b|\+\+|[+\#](?!{_ALPHANUMERIC}))?
+      (?:(?<=[0-9])(?:\.[0-9]+)+|(?<=n)'t\b|\+\+|[+\#♭](?!{_ALPHANUMERIC}))?
     | (?:{_HAN_DIGIT}*{_HAN_POWER})+{_HAN_DIGIT}*
     | [[{_BY_CHARACTER}\p{{L}}\p{{N}}\p{{Sm}}\p{{Sc}}\p{{So}}%&^]--[|~]]
     """,
@@ -68,12 +71,12 @@ def words(text: str, language: str | None = None, *, joined: bool = False) -> li
     `language` is a code or a name, such as `de` or `German`. It says whether `1.000` is one or a thousand,
     and whether a, an and the are articles. Without it, English conventions hold.
 
-    `e-mail`, `U.S.` and `O'Brien` can be read as two words or as one. `joined` reads them as one.
+    `e-mail`, `U.S.`, `O'Brien` and `1 000` can be read as two words or as one. `joined` reads them as one.
     """
     locale = find_locale(language)
     point = get_decimal_symbol(locale) if locale else "."
     text = _folded(text)
-    if point == ",":
+    if point == "," or joined:
         text = _SPACED_THOUSANDS.sub(lambda found: found[0].replace(" ", ""), text)
     text = _CURRENCY_FIRST.sub(r"\2 \1 ", text)
     if joined:
@@ -101,10 +104,12 @@ def find_locale(language: str | None) -> Locale | None:
     if not language:
         return None
     codes = {name.casefold(): code for code, name in Locale("en").languages.items()}
-    try:
-        return Locale.parse(codes.get(language.casefold(), language).replace("-", "_"))
-    except (ValueError, UnknownLocaleError):
-        return None
+    code = codes.get(language.casefold(), language).replace("-", "_")
+    # Not every pair of a language and a region has a locale.
+    for candidate in (code, code.partition("_")[0]):
+        with suppress(ValueError, UnknownLocaleError):
+            return Locale.parse(candidate)
+    return None
 
 
 def _folded(text: str) -> str:
