@@ -394,6 +394,7 @@ def test_mistakes_are_refused_before_a_model_loads(evaluate, monkeypatch, flags,
         ("systems:\n- name: cad\n  method:", "line 3 is not valid YAML: method has no value"),
         ("sytems: [cad]", "unknown key 'sytems'"),
         ("systems: [cad]\nmax_batch: many", "max_batch cannot be 'many'"),
+        pytest.param("data: " + "[" * 600, "not valid YAML", id="nested"),
         ("systems: [cad]\nseed: 2026-13-45", "not valid YAML"),
     ],
 )

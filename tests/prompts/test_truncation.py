@@ -158,3 +158,11 @@ def test_a_model_with_no_window_refuses_a_huge_text_untokenised(fields):
     with pytest.raises(InputError, match="--max-model-len"):
         prompting.fit(**fields)
     assert prompting.longest_tokenised < 100
+
+
+def test_a_message_that_is_nested_too_deeply_is_refused():
+    nested = []
+    for _ in range(2000):
+        nested = [nested]
+    with pytest.raises(InputError, match="refused the messages"):
+        Prompting(200).fit(messages=[user("Q") | {"extra": nested}])

@@ -51,7 +51,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         text = file.read()
     try:
         document = yaml.load(text, _Loader)
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         # The error's own text quotes the line, which may hold a password.
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else path

@@ -76,8 +76,10 @@ class PromptBuilder:
         for name in RESERVED_TEMPLATE_ARGUMENTS:
             if name in arguments:
                 raise InputError(f"chat_template_kwargs cannot set {name}. Leave it out.")
-        shielded = [self.encoder.shield(turn, keep_markup=turn["role"] == "assistant") for turn in messages]
         try:
+            shielded = [
+                self.encoder.shield(turn, keep_markup=turn["role"] == "assistant") for turn in messages
+            ]
             return str(
                 self._tokenizer.apply_chat_template(
                     shielded,
