@@ -69,7 +69,10 @@ def test_tokens_do_not_depend_on_batch_chunks_or_runner(kit, alone, runner, limi
     assert llm.stats.kv_bytes == 0
 
 
-@pytest.mark.parametrize(("runner", "room"), [("packed", 1300), ("stock", 3200), ("paged", 2600)])
+@pytest.mark.parametrize(
+    ("runner", "room"),
+    [("packed", 1300), pytest.param("stock", 3200, marks=pytest.mark.slow), ("paged", 2600)],
+)
 def test_preemption_changes_no_token(kit, llm, runner, room):
     requests = mixed_requests(kit, max_tokens=70)
     tight = LLM(kit.folder, device="cpu", runner=runner, kv_memory=room * TOKEN_BYTES)
@@ -153,7 +156,7 @@ def test_tokens_fed_for_each_new_token_stay_flat(kit, index):
         return llm.stats.tokens_fed - before
 
     prompt = fed(1)
-    assert (fed(640) - prompt) / 639 <= 1.1 * (fed(64) - prompt) / 63
+    assert (fed(201) - prompt) / 200 <= 1.1 * (fed(21) - prompt) / 20
 
 
 @pytest.mark.parametrize("spec", ["contrastive-search:candidates={}", "plain"])

@@ -67,6 +67,7 @@ def test_a_text_ends_inside_a_draft(llm, options, expected):
     assert llm.stats.drafts_accepted > before
 
 
+@pytest.mark.slow
 def test_drafting_stops_where_it_fails_and_where_the_batch_is_large(kit):
     def drafted(count, max_tokens):
         llm = LLM(kit.folder, device="cpu")
@@ -109,6 +110,7 @@ def test_a_second_model_runs_only_where_it_has_a_say(kit, untuned):
     assert 0 < passes_by_model(llm)[1] <= done.gate_rate * 40 < 30
 
 
+@pytest.mark.slow
 def test_lazy_texts_in_a_batch_still_share_the_main_models_passes(kit, untuned):
     llm = LLM(kit.folder, device="cpu")
     method = kit.spec("cd:amateur={amateur},plausibility=0.7")

@@ -77,12 +77,12 @@ def test_every_command_takes_its_flags(words):
 @pytest.mark.parametrize(
     ("page", "numbers"),
     [
-        ("README", [0, 1]),
+        pytest.param("README", [0, 1], marks=pytest.mark.slow),
         ("citations", [0]),
-        ("evaluation", [0, 1]),
+        pytest.param("evaluation", [0, 1], marks=pytest.mark.slow),
         ("extraction", [0, 1]),
         ("extraction", [2]),
-        ("guide", [0, 1]),
+        pytest.param("guide", [0, 1], marks=pytest.mark.slow),
         ("methods", [0]),
         ("own-methods", [0, 1]),
     ],
@@ -93,6 +93,7 @@ def test_commands_run(cli, users_files, page, numbers):
         assert result.status == 0, result.err
 
 
+@pytest.mark.slow
 def test_the_python_programs_run(users_files, capsys):
     run_python(PROGRAMS["README"]["python"][0])
     assert capsys.readouterr().out.strip()

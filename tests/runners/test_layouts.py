@@ -94,5 +94,5 @@ def test_int8_is_refused_where_it_cannot_run(kit):
     ]:
         with pytest.raises(InputError, match=message):
             LLM(model, quantization="int8", **settings)
-    with pytest.raises(InputError, match="Unknown quantization"):
+    with pytest.raises(InputError, match="quantization cannot be 'int4'"):
         LLM(kit.folder, quantization="int4")
