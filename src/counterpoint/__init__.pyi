@@ -1,3 +1,6 @@
+from .checking.fitting import ProbeReport as ProbeReport
+from .completion import Check as Check
+from .completion import CheckedSentence as CheckedSentence
 from .completion import Citation as Citation
 from .completion import CitedSpan as CitedSpan
 from .completion import Completion as Completion
@@ -31,6 +34,8 @@ from .methods import Proxy as Proxy
 from .methods import parse_method as parse_method
 from .output.stream import AsyncStream as AsyncStream
 from .output.stream import Stream as Stream
+from .request import CheckRequest as CheckRequest
+from .request import LabelledAnswer as LabelledAnswer
 from .request import Query as Query
 from .request import Request as Request
 from .request import Template as Template

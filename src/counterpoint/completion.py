@@ -91,8 +91,10 @@ class CitedSpan:
     start: int
     end: int
     text: str
-    dependence: float
-    """How far the answer's sentence falls in log-probability without this span, in nats."""
+    dependence: float | None
+    """In `Citation.sources`: how far the sentence falls in log-probability without this span, in nats."""
+    relevance: float | None = None
+    """Everywhere else: how well its words fit the answer's sentence and the question, from 0 to 1."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,44 @@ class Citation:
     """How far it falls with no context at all."""
     uses_context: bool
     """With no sources, this tells documents that say the same from documents that are not needed."""
+    evidence: tuple[CitedSpan, ...] = ()
+    """The documents' sentences that bear most on it, best first, whether or not it depends on them."""
+
+
+@dataclass(frozen=True)
+class CheckedSentence:
+    """One sentence of an answer, and how far the documents support it."""
+
+    text: str
+    start: int
+    end: int
+    supported: bool
+    """Whether `support` reaches `check_threshold`."""
+    support: float
+    """The probability that the documents support all that it says."""
+    sources: tuple[CitedSpan, ...]
+    """The documents' sentences that bear most on it, best first. An unsupported sentence can have some."""
+    is_claim: bool = True
+    """False for a greeting or a refusal, which needs no support and counts as supported."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """How far the documents support an answer. That says nothing of whether they are true."""
+
+    supported: bool
+    """Whether every sentence is supported."""
+    support: float
+    """The probability that every sentence is supported."""
+    sentences: list[CheckedSentence]
+    notes: tuple[str, ...] = ()
+    """What the reader should know, such as that the documents were read in parts."""
+    error: str | None = None
+    """Why this answer of a batch could not be checked. It then counts as unsupported."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The same as plain values, ready for JSON."""
+        return asdict(self)
 
 
 @dataclass(frozen=True)
@@ -133,6 +173,12 @@ class Completion:
     citations: list[Citation] | None = None
     notes: tuple[str, ...] = ()
     """What the reader should know of this answer, such as the documents that `truncate` left unread."""
+    check: Check | None = None
+    """With `check`: how far the documents support `text`."""
+    abstained: bool = False
+    """With `abstain`: whether it declined to answer. `text` then says so, and no token was generated."""
+    answerable: float | None = None
+    """With `abstain`: the probability that the documents answer the question."""
 
     def to_dict(self) -> dict[str, Any]:
         """The same as plain values, ready for JSON."""

@@ -1,4 +1,4 @@
-"""The LLM class: load a model, then generate, stream or score text."""
+"""The LLM class: load a model, then generate, stream, score or check text."""
 
 from __future__ import annotations
 
@@ -11,15 +11,19 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mappin
 from contextlib import closing
 from dataclasses import fields, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Self, TypeGuard, TypeVar, Unpack, overload
 
 import torch
+from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from counterpoint.backends.base import Backend, RunnerChoice, Stats
 from counterpoint.backends.dispatcher import Dispatcher
 from counterpoint.backends.registry import BACKENDS
-from counterpoint.completion import Completion, Piece, Score, Usage
+from counterpoint.checking.fitting import ProbeReport, check_labels, fit_probe, gather_examples
+from counterpoint.checking.probe import check_is_probe_folder
+from counterpoint.completion import Check, Completion, Piece, Score, Usage
 from counterpoint.config import EngineArguments, read_engine_config
 from counterpoint.engine.base import BaseJob
 from counterpoint.errors import CounterpointWarning, InputError, describe, warn_of_idle_gate
@@ -28,10 +32,20 @@ from counterpoint.models.info import ModelInfo
 from counterpoint.options import read_options
 from counterpoint.output.handle import OutputHandle, TextHandle
 from counterpoint.output.stream import AsyncStream, Stream
-from counterpoint.request import Query, Request, RequestArguments, RequestFields, TokenQuery
+from counterpoint.request import (
+    CheckRequest,
+    LabelledAnswer,
+    Query,
+    Request,
+    RequestArguments,
+    RequestFields,
+    TokenQuery,
+)
 
 T = TypeVar("T")
 OneRequest = str | Request | None
+AnswerToCheck = str | CheckRequest | Mapping[str, Any]
+"""A mapping has an `answer`, and perhaps a `question`, `messages`, and `context` or `documents`."""
 
 
 class LLM:
@@ -283,20 +297,59 @@ class LLM:
         """Scores many queries in one batch. Yields each one's scores in order, or the error that it met."""
         _check_arguments(arguments)
 
-        def plan(query: Query | TokenQuery) -> BaseJob[OutputHandle[list[Score]]] | Exception:
-            try:
-                floor = mask_floor if query.mask_floor is None else query.mask_floor
-                if isinstance(query, TokenQuery):
-                    request = _as_request(Request(prompt="", method=query.method), arguments)
-                    return self._dispatcher.scoring_job(request, query, floor)
-                return self._dispatcher.scoring_job(
-                    _as_request(query.request, arguments), query.continuations, floor
-                )
-            except Exception as error:
-                return error
+        def plan(query: Query | TokenQuery) -> BaseJob[OutputHandle[list[Score]]]:
+            floor = mask_floor if query.mask_floor is None else query.mask_floor
+            if isinstance(query, TokenQuery):
+                request = _as_request(Request(prompt="", method=query.method), arguments)
+                return self._dispatcher.scoring_job(request, query, floor)
+            return self._dispatcher.scoring_job(
+                _as_request(query.request, arguments), query.continuations, floor
+            )
 
-        items = self._dispatcher.engine.run_in_order(map(plan, queries))
-        return (item if isinstance(item, Exception) else item.output.outcome() for item in items)
+        return self._dispatcher.run_each(plan, queries)
+
+    def check(self, answer: AnswerToCheck, /, **arguments: Unpack[RequestArguments]) -> Check:
+        """Says how far the documents support each sentence of an answer, whoever wrote it.
+
+        Give the documents as `context`, and a `question` or `messages` if there is one. `probe`, `verifier`
+        and `check_threshold` apply as they do to `generate(check=True)`.
+        """
+        _check_arguments(arguments)
+        return self._dispatcher.run(self._dispatcher.backend.checker.job(_as_check(answer, arguments)))
+
+    async def acheck(self, answer: AnswerToCheck, /, **arguments: Unpack[RequestArguments]) -> Check:
+        """`check`, without blocking the event loop. Cancelling the task cancels the work."""
+        _check_arguments(arguments)
+        return await self._dispatcher.check(_as_check(answer, arguments))
+
+    def check_each(
+        self, answers: Iterable[AnswerToCheck], /, **arguments: Unpack[RequestArguments]
+    ) -> Iterator[Check]:
+        """Yields each answer's check in order, reading only a little ahead. A failure has an `error`."""
+        _check_arguments(arguments)
+        checker = self._dispatcher.backend.checker
+        checker.prepare(arguments.get("probe"), arguments.get("verifier"))
+        outcomes = self._dispatcher.run_each(lambda item: checker.job(_as_check(item, arguments)), answers)
+        return (
+            Check(False, 0.0, [], error=describe(outcome)) if isinstance(outcome, Exception) else outcome
+            for outcome in outcomes
+        )
+
+    def fit_probe(
+        self, answers: Iterable[LabelledAnswer], output: str | os.PathLike[str], *, made_up: bool = False
+    ) -> ProbeReport:
+        """Fits a probe for this model on labelled answers, and writes it into the folder `output`.
+
+        `made_up` says that the answers come from `made_up_answers`, and are not real ones.
+        """
+        checker, folder = self._dispatcher.backend.checker, Path(output).expanduser()
+        check_is_probe_folder(folder)
+        labelled = [check_labels(item) for item in answers]
+        readings = self._dispatcher.run_each(checker.job_for_fitting, labelled)
+        examples = gather_examples(labelled, tqdm(readings, "Reading", len(labelled), disable=None))
+        probe, report = fit_probe(examples, checker.model.info, checker.fingerprint, made_up=made_up)
+        probe.save(folder)
+        return report
 
 
 def _is_list(request: object) -> TypeGuard[Iterable[str | Request]]:
@@ -321,6 +374,17 @@ def _as_request(item: object, arguments: Mapping[str, Any]) -> Request:
     request = item if isinstance(item, Request) else Request(item)
     unset = {field.name for field in fields(request) if getattr(request, field.name) is None}
     return replace(request, **{name: value for name, value in arguments.items() if name in unset})
+
+
+def _as_check(item: object, arguments: Mapping[str, Any]) -> CheckRequest:
+    if isinstance(item, Mapping) and "answer" in item:
+        given = {name: item[name] for name in ("question", "messages", "context") if name in item}
+        item = CheckRequest(item["answer"], Request(**{"context": item.get("documents"), **given}))
+    if isinstance(item, str):
+        item = CheckRequest(item)
+    if not (isinstance(item, CheckRequest) and isinstance(item.answer, str)):
+        raise InputError(f"Expected the text of an answer, or a CheckRequest, not {item!r:.80}.")
+    return CheckRequest(item.answer, _as_request(item.request, arguments))
 
 
 def _method_asked(item: object, arguments: RequestArguments) -> object:

@@ -4,6 +4,7 @@
 `Options` and `Request` repeat the names for type checkers, and a test keeps the three alike.
 """
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypedDict
 
@@ -20,6 +21,13 @@ MAX_TOP_LOGPROBS = 1000
 BAN = -100
 # Leaving out a passage that has no bearing moves a sentence by up to about this much, in nats.
 CITE_THRESHOLD = 2.0
+# Most sentences are supported, and a false "supported" does the harm, so this is well above a half.
+CHECK_THRESHOLD = 0.9
+ABSTAIN_THRESHOLD = 0.5
+
+# These add to a result, and change none of its tokens.
+EXPLAINING_OPTIONS = ("trace", "trace_top", "logprobs", "cite", "cite_threshold")
+CHECKER_OPTIONS = ("check_threshold", "probe", "verifier")
 
 TokenId = Annotated[int, Field(ge=0)]
 CitedUnit = Literal["document", "sentence"]
@@ -30,6 +38,14 @@ _Stops = Annotated[
 _Cite = Annotated[
     CitedUnit | None,
     BeforeValidator(lambda cite: "document" if cite is True else None if cite is False else cite),
+]
+_Abstain = Annotated[
+    Annotated[float, Field(ge=0, le=1)] | None,
+    BeforeValidator(lambda least: ABSTAIN_THRESHOLD if least is True else None if least is False else least),
+]
+_Place = Annotated[
+    Annotated[str, Field(min_length=1)] | None,
+    BeforeValidator(lambda place: os.fspath(place) if isinstance(place, os.PathLike) else place),
 ]
 
 
@@ -97,6 +113,22 @@ class DecodingOptions(BaseModel):
     cite_threshold: float = Field(
         default=CITE_THRESHOLD, description="The least dependence that is cited, in nats."
     )
+    check: bool = Field(default=False, description="Say how far the documents support each sentence.")
+    check_threshold: float = Field(
+        default=CHECK_THRESHOLD,
+        gt=0,
+        le=1,
+        description="The least probability at which a sentence counts as supported.",
+    )
+    probe: _Place = Field(default=None, description="Check with this folder, from `counterpoint probe`.")
+    verifier: _Place = Field(
+        default=None, description="Check with this model too: an NLI model, MiniCheck or LettuceDetect."
+    )
+    abstain: _Abstain = Field(
+        default=None,
+        description="Decline unless the documents answer the question. A number sets the least probability "
+        f"at which to answer, in place of {ABSTAIN_THRESHOLD}.",
+    )
 
     @property
     def has_grammar(self) -> bool:
@@ -132,6 +164,11 @@ class Options(TypedDict, total=False):
     logprobs: int | None
     cite: bool | CitedUnit | None
     cite_threshold: float | None
+    check: bool | None
+    check_threshold: float | None
+    probe: str | os.PathLike[str] | None
+    verifier: str | os.PathLike[str] | None
+    abstain: bool | float | None
 
 
 def read_options(given: Mapping[str, Any]) -> DecodingOptions:
@@ -153,5 +190,13 @@ def check_combination(options: DecodingOptions) -> None:
         raise InputError("trace_top adds to the trace. Set trace too.")
     if options.cite_threshold != CITE_THRESHOLD and not options.cite:
         raise InputError("cite_threshold decides what is cited. Set cite too.")
+    if not options.check and (
+        options.probe or options.verifier or options.check_threshold != CHECK_THRESHOLD
+    ):
+        raise InputError(
+            "probe, verifier and check_threshold decide how an answer is checked. Set check too."
+        )
+    if options.abstain is not None and options.has_grammar:
+        raise InputError("abstain declines in a sentence, which response_format forbids. Leave out one.")
     if options.beams == 1 and options.length_penalty != 1:
         raise InputError("length_penalty only ranks beams. Set beams above 1, or leave it out.")

@@ -1,7 +1,8 @@
-"""What a user asks for: a `Request` to write text, or a `Query` to score it."""
+"""What a user asks for: text to write (`Request`), to score (`Query`) or to check (`CheckRequest`)."""
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -105,6 +106,11 @@ class Request:
     logprobs: int | None = None
     cite: bool | CitedUnit | None = None
     cite_threshold: float | None = None
+    check: bool | None = None
+    check_threshold: float | None = None
+    probe: str | os.PathLike[str] | None = None
+    verifier: str | os.PathLike[str] | None = None
+    abstain: bool | float | None = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -112,7 +118,7 @@ class Request:
         values = {name: getattr(self, name) for name in DecodingOptions.model_fields}
         return {name: value for name, value in values.items() if value is not None}
 
-    def check(self) -> None:
+    def validate(self) -> None:
         """Raises `InputError` for fields of the wrong type, and for fields that do not belong together."""
         self._check_types()
         forms = [name for name in ("question", "messages", "prompt") if getattr(self, name) is not None]
@@ -183,6 +189,24 @@ class TokenQuery:
     continuation: Sequence[int]
     method: str | Method | None = None
     mask_floor: float | None = None
+
+
+@dataclass(frozen=True)
+class CheckRequest:
+    """An answer to check, and the request that it answers, which has the documents and any question."""
+
+    answer: str
+    request: Request = Request()
+
+
+@dataclass(frozen=True)
+class LabelledAnswer(CheckRequest):
+    """An answer to fit a probe on. It needs one of the two labels, of which the first teaches more."""
+
+    _: KW_ONLY
+    unsupported: Sequence[tuple[int, int]] | None = None
+    """Where each unsupported part of the answer starts and ends. An empty list says that there is none."""
+    supported: bool | None = None
 
 
 class RequestFields(TypedDict, total=False):

@@ -10,8 +10,7 @@ from files import write_lines
 from internals import runner_of
 
 from counterpoint import LLM, InputError, Request
-from counterpoint.engine.jobs import cite as citing
-from counterpoint.sentences import sentence_spans
+from counterpoint.engine.jobs import score as scoring
 
 DOCUMENTS = [CONTEXT, " ", "It is cold. Ice forms in May."]
 EVERY = {"cite": True, "cite_threshold": -1e6}
@@ -30,7 +29,7 @@ def table(citation):
 
 @pytest.mark.parametrize("engine", ["llm", "untuned"])
 def test_each_sentence_gets_its_own_fall_in_log_probability(kit, engine, request, monkeypatch):
-    monkeypatch.setattr(citing, "ROUND_POSITIONS", 7)
+    monkeypatch.setattr(scoring, "ROUND_POSITIONS", 7)
     llm = request.getfixturevalue(engine)
     method = recite(kit.tokenizer, "Nörth.\n1901\nÉnd")
     done = llm.generate(QUESTION, context=DOCUMENTS, method=method, cite="sentence", cite_threshold=-1e6)
@@ -162,14 +161,16 @@ def test_an_empty_answer_has_no_citations(kit, llm):
     assert llm.generate(QUESTION, context=CONTEXT, max_tokens=1, cite=False).citations is None
 
 
-def test_figures_are_a_sentence_and_a_lists_numbering_is_not():
-    text = "1. Go north.\n2. Stop.\n12. So.\n1901.\n"
-    assert [text[start:end] for start, end in sentence_spans(text, numbers=True)] == [
-        "Go north.",
-        "Stop.",
-        "12.",
-        "So.",
-        "1901.",
+def test_evidence_names_a_sentence_that_two_documents_hold(kit, llm):
+    documents = ["It is cold. Ice forms in May.", "Ice forms in May.", "The mill is red."]
+    method = recite(kit.tokenizer, "Ice forms in May.")
+    (citation,) = llm.generate(
+        QUESTION, context=documents, method=method, cite=True, cite_threshold=1e6
+    ).citations
+    assert citation.sources == ()
+    assert [(span.document, span.start, span.dependence) for span in citation.evidence] == [
+        (0, 12, None),
+        (1, 0, None),
     ]
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
+from counterpoint.checking.declining import declines
 from counterpoint.datasets.rows import Row
 from counterpoint.evaluation.measures.answers import SCORES, contains, equals, token_f1
-from counterpoint.evaluation.measures.declining import declines
 from counterpoint.evaluation.measures.squad import squad_exact, squad_f1, substring
 
 DIFFERENT = [

@@ -140,9 +140,9 @@ def test_a_row_with_no_answer_is_scored_on_declining(evaluate, data, out, monkey
     )
     evaluate()
     plain, cad = by_system(out).values()
-    assert plain["metrics"] == {"match": 0.5, "exact": 0.5, "f1": 0.5, "declined": 0}
-    assert cad["metrics"] == {"match": 0.75, "exact": 0.75, "f1": 0.75, "declined": 1}
-    assert (plain["diagnostics"]["declined_wrongly"], cad["diagnostics"]["declined_wrongly"]) == (0, 0.5)
+    assert list(plain["metrics"]) == ["match", "exact", "f1", "answered_wrongly", "declined_wrongly"]
+    assert list(plain["metrics"].values()) == [0.5, 0.5, 0.5, 1, 0]
+    assert list(cad["metrics"].values()) == [0.75, 0.75, 0.75, 0, 0.5]
 
 
 def test_empty_answers_mark_the_task_only_for_questions_in_todays_folders(data):

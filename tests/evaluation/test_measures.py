@@ -13,12 +13,11 @@ from counterpoint import InputError
 from counterpoint.evaluation import intervals
 from counterpoint.evaluation.intervals import Estimate
 from counterpoint.evaluation.measures.endpoint import one_of, string_list
-from counterpoint.evaluation.measures.entailment import support_label
+from counterpoint.evaluation.measures.entailment import entailment_label
 from counterpoint.evaluation.measures.overlap import rouge_l
 from counterpoint.evaluation.measures.variety import distinct_share, text_diversity
 from counterpoint.evaluation.raters import fleiss_kappa
 from counterpoint.evaluation.runs import Corpus, Mean, Metric
-from counterpoint.sentences import sentences
 
 FRACTION = Metric("m", "m")
 
@@ -37,18 +36,6 @@ def test_diversity_and_repetition():
     assert text_diversity("a b a b a b") == pytest.approx(2 / 5 * 2 / 4 * 2 / 3)
     assert distinct_share("好好好好好", 4) == 1 / 2
     assert (text_diversity("one two"), text_diversity(" ")) == (1, 0)
-
-
-def test_sentences():
-    text = 'Dr. J. Smith paid $3.50, e.g. in cash. "Why?" he asked.\n1. Next\n好。行!'
-    assert sentences(text) == [
-        "Dr. J. Smith paid $3.50, e.g. in cash.",
-        '"Why?" he asked.',
-        "Next",
-        "好。",
-        "行!",
-    ]
-    assert (sentences(" 42 "), sentences("")) == (["42"], [])
 
 
 def test_wilsons_interval_has_its_published_values():
@@ -147,9 +134,9 @@ def test_a_listed_reply():
 
 
 def test_the_entailment_label_is_read_and_never_guessed():
-    assert support_label("m", {"CONTRADICTION": 0, "ENTAILMENT": 2, "not_entailment": 1}) == 2
+    assert entailment_label("m", {"CONTRADICTION": 0, "ENTAILMENT": 2, "not_entailment": 1}) == 2
     with pytest.raises(InputError, match="no label for entailment"):
-        support_label("sentiment", {"LABEL_0": 0, "LABEL_1": 1})
+        entailment_label("sentiment", {"LABEL_0": 0, "LABEL_1": 1})
 
 
 def test_rows_that_happen_to_agree_leave_room_for_doubt():

@@ -152,3 +152,25 @@ def test_citations_show_a_documents_text_as_text(page, server, library):
     quoted = [source.text for citation in wanted for source in citation.sources]
     assert documents[0] in quoted
     assert page.locator("article").last.locator("q").all_text_contents() == quoted
+
+
+def test_unsupported_sentences_are_marked_and_a_refusal_is_shown(page, server, library):
+    page.goto(server.url)
+    page.get_by_label("Documents").fill("The mill closed in 1902. It is a museum now.")
+    page.get_by_label("Question").fill("When did the mill close?")
+    page.get_by_label("Another method").fill(
+        say(library.tokenizer, f"It is a museum now. The mill closed in 1905 {MARKUP}.")
+    )
+    page.get_by_label("Most tokens").fill("90")
+    page.get_by_label("Mark unsupported sentences").check()
+    run(page)
+    answer = page.locator("article").last
+    expect(answer.locator("mark")).to_have_text([f"The mill closed in 1905 {MARKUP}."])
+    expect(answer.locator(".check")).to_contain_text("Document 1: The mill closed in 1902.")
+
+    page.get_by_label("Question").fill("Who is the mayor of Oslo?")
+    page.get_by_label("Decline if").check()
+    run(page)
+    expect(page.get_by_label("The answer of plain")).to_have_text(
+        "The documents do not answer this question."
+    )

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 from transformers import PreTrainedTokenizerBase
 
+from counterpoint.checking.checker import Checker
 from counterpoint.completion import Score
 from counterpoint.config import EngineConfig
 from counterpoint.engine.base import BaseJob, Engine
@@ -72,6 +73,11 @@ class Backend(BackendCapabilities):
     @abstractmethod
     def scoring_job(self, planned: ScoringPlan) -> BaseJob[OutputHandle[list[Score]]]:
         """A job for `engine` that scores continuations."""
+
+    @property
+    @abstractmethod
+    def checker(self) -> Checker:
+        """Makes the jobs that check given answers. Raises `InputError` if this backend cannot run them."""
 
     @abstractmethod
     def runners(self) -> dict[str, RunnerChoice]:

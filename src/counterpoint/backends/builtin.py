@@ -6,6 +6,7 @@ from typing import Self
 from transformers import PreTrainedTokenizerBase
 
 from counterpoint.backends.base import Backend, RunnerChoice, Stats
+from counterpoint.checking.checker import Checker
 from counterpoint.config import EngineConfig
 from counterpoint.engine.engine import BuiltinEngine
 from counterpoint.engine.jobs.beams import BeamSearchJob
@@ -46,6 +47,7 @@ class BuiltinBackend(Backend):
         self._config = config
         self._budget = KVBudget()
         self._add_model(main)
+        self._checker = Checker(main)
         prefix_memory = (
             self._default_prefix_memory() if config.prefix_memory is None else config.prefix_memory
         )
@@ -106,15 +108,24 @@ class BuiltinBackend(Backend):
     def generation_job(self, planned: GenerationPlan, streamed: bool) -> TextJob:
         """Contrastive search, beam search or ordinary decoding, as the method and the options ask."""
         lanes, output = _lanes(planned.plan), TextHandle(planned.spec, streamed)
+        job: TextJob
         if isinstance(planned.plan.method, Lookahead):
-            return SearchJob(lanes, output, planned.sampler)
-        if planned.spec.options.beams > 1:
-            return BeamSearchJob(lanes, output, planned.sampler)
-        return GenerateJob(lanes, output, planned.sampler, self._config.speculation)
+            job = SearchJob(lanes, output, planned.sampler)
+        elif planned.spec.options.beams > 1:
+            job = BeamSearchJob(lanes, output, planned.sampler)
+        else:
+            job = GenerateJob(lanes, output, planned.sampler, self._config.speculation)
+        job.reviewer = self._checker.reviewer(planned)
+        return job
 
     def scoring_job(self, planned: ScoringPlan) -> ScoreJob:
         """A job that scores the plan's continuations."""
         return ScoreJob(_lanes(planned.plan), planned)
+
+    @property
+    def checker(self) -> Checker:
+        """Checks answers with the main model."""
+        return self._checker
 
     def runners(self) -> dict[str, RunnerChoice]:
         """The runner of each loaded model, by the model's name."""

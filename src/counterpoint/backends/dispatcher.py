@@ -1,19 +1,19 @@
 """Takes a request through the planner and a backend to the engine."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from counterpoint.backends.base import Backend
-from counterpoint.completion import Score
+from counterpoint.completion import Check, Score
 from counterpoint.engine.background import BackgroundStepper
 from counterpoint.engine.base import BaseJob
 from counterpoint.output.handle import OutputHandle, TextHandle
 from counterpoint.output.stream import AsyncStream
 from counterpoint.planning.planner import Planner
-from counterpoint.request import Request, TokenQuery
+from counterpoint.request import CheckRequest, Request, TokenQuery
 
 T = TypeVar("T")
 
@@ -50,6 +50,20 @@ class Dispatcher:
             raise outcome
         return outcome
 
+    def run_each(
+        self, plan: Callable[[Any], BaseJob[OutputHandle[T]]], items: Iterable[Any]
+    ) -> Iterator[T | Exception]:
+        """Runs the job that `plan` makes of each item. Yields each result or error, in order."""
+
+        def job_or_error(item: Any) -> BaseJob[OutputHandle[T]] | Exception:
+            try:
+                return plan(item)
+            except Exception as error:
+                return error
+
+        jobs = self.engine.run_in_order(map(job_or_error, items))
+        return (job if isinstance(job, Exception) else job.output.outcome() for job in jobs)
+
     async def start_streams(
         self, request: Request, samples: int = 1, fill_up_to: int | None = None
     ) -> list[AsyncStream]:
@@ -59,6 +73,14 @@ class Dispatcher:
         plan = partial(self.text_jobs, request, streamed=True, samples=samples, fill_up_to=fill_up_to)
         jobs = await asyncio.get_running_loop().run_in_executor(self._planning_threads, plan)
         return [self.stepper.submit(job) for job in jobs]
+
+    async def check(self, item: CheckRequest) -> Check:
+        """Plans a check away from the event loop, and runs it in the background."""
+        if self.stepper.failure:
+            raise self.stepper.failure
+        plan = partial(self.backend.checker.job, item)
+        job = await asyncio.get_running_loop().run_in_executor(self._planning_threads, plan)
+        return await self.stepper.result_of(job)
 
     def close(self) -> None:
         """Fails every unfinished request, and frees the caches."""

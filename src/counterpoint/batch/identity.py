@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from counterpoint.checking.probe import Probe
 from counterpoint.datasets.output import json_line
 from counterpoint.methods import Method
 from counterpoint.methods.base import AdapterFolder, ExtractedFrom
@@ -71,6 +72,16 @@ def method_identity(method: Method) -> dict[str, Any]:
     classes = [kind for part in parts_of(method) for kind in type(part).__mro__ if issubclass(kind, Method)]
     code = [source_digest(kind) for kind in classes if not kind.__module__.startswith("counterpoint.")]
     return {"spec": str(method), "uses": uses, "code": code}
+
+
+def checkers_identity(options: Mapping[str, Any]) -> dict[str, str]:
+    """Return fingerprints of the probe and the verifier that these decoding options name, if any."""
+    found = {}
+    if options.get("probe"):
+        found["probe"] = digest(Probe.load(Path(options["probe"]).expanduser()).model_dump())
+    if options.get("verifier"):
+        found["verifier"] = weights_identity(options["verifier"])
+    return found
 
 
 def source_digest(definition: Any) -> str:

@@ -24,6 +24,7 @@ from counterpoint.batch.settings import (
     with_version_1_defaults,
 )
 from counterpoint.batch.snapshot import RowRequest, Snapshot
+from counterpoint.datasets.answers import answer_to_check
 from counterpoint.datasets.output import Journal, exclusive, json_line, write_json
 from counterpoint.datasets.rows import Row
 from counterpoint.datasets.source import Source
@@ -31,7 +32,7 @@ from counterpoint.errors import InputError, warn, warn_of_idle_gate, writing
 from counterpoint.llm import LLM
 from counterpoint.methods import parse_method
 from counterpoint.prompts.inline import STOCK_DELIMITERS
-from counterpoint.request import Request
+from counterpoint.request import CheckRequest, Request
 
 # An output with one of these names would be taken for what it is not.
 OTHER_FORMATS = (
@@ -60,6 +61,39 @@ class Run:
     def beside(self, suffix: str) -> Path:
         """Return the output's path with `suffix` added."""
         return self.output.with_name(self.output.name + suffix)
+
+    def request_for(self, row: Row) -> Request | CheckRequest | str:
+        """Return what the row asks, or why it cannot be asked."""
+        check_options_are_meant(row, self.source.reading.columns)
+        return request_for(row, self.defaults)
+
+    def deciding_fields(self, row: Row) -> list[object]:
+        """Stored settings hold a digest of these, so a change here needs a new format version."""
+        delimiters = [pair for pair in row.context_between if pair not in STOCK_DELIMITERS]
+        prompt = [row.question, row.context, row.messages, row.prompt, row.contrast_prompt, delimiters]
+        return [row.id, bool(row.error), row.topic, row.options, prompt]
+
+    @staticmethod
+    def answer(llm: LLM, requests: Iterable[Any]) -> Iterator[Line]:
+        """Yield the fields of each request's line, `error` among them."""
+        return (completion.to_dict() for completion in llm.generate_each(requests))
+
+
+class CheckRun(Run):
+    """A run that checks each row's answer. Its source comes from `answers_source`."""
+
+    def request_for(self, row: Row) -> CheckRequest | str:
+        """Return the row's answer with its documents, or why it has none."""
+        return answer_to_check(row, self.defaults)
+
+    def deciding_fields(self, row: Row) -> list[object]:
+        """A run's, and the answer."""
+        return [*super().deciding_fields(row), row.text]
+
+    @staticmethod
+    def answer(llm: LLM, requests: Iterable[Any]) -> Iterator[Line]:
+        """Yield the fields of each check."""
+        return (check.to_dict() for check in llm.check_each(requests))
 
 
 @dataclass
@@ -96,7 +130,7 @@ def run_file(run: Run, *, retry_errors: bool = False, overwrite: bool = False) -
         raise InputError(f"The output must be a new file, such as answers.jsonl, not {run.output}.")
     if run.output.suffix.lower() in OTHER_FORMATS and not run.beside(".settings.json").exists():
         raise InputError(
-            f"run writes JSON Lines, and not {run.output.suffix}. Pass --output "
+            f"The output is JSON Lines, and not {run.output.suffix}. Pass --output "
             f"{run.output.with_name(run.output.name.partition('.')[0])}.jsonl."
         )
     with exclusive(run.output, run.beside(".lock")), tempfile.TemporaryFile() as file:
@@ -106,7 +140,7 @@ def run_file(run: Run, *, retry_errors: bool = False, overwrite: bool = False) -
             data.is_version_1 = check_resumable(run.output, run.beside(".settings.json"), data.settings) == 1
             kept = _count_finished(Journal(run.output), data.rows)
         else:
-            run.source.check_context_was_found(unused_fields=["text"])
+            run.source.check_context_was_found(unused_fields=[] if isinstance(run, CheckRun) else ["text"])
         total = min(len(data.rows), run.limit or len(data.rows))
         if retry_errors and kept and any(line.get("error") for line in Journal(run.output)):
             _retry(run, data, max(total, kept))
@@ -123,9 +157,8 @@ def _read_input(run: Run, rows: Snapshot) -> _Input:
     describe_options(run.defaults)  # a bad flag is not to be blamed on the first row
     digest, specs, first_error = hashlib.sha256(), set(), None
     for row in run.source.checked():
-        check_options_are_meant(row, run.source.reading.columns)
-        digest.update(json_line(_deciding_fields(row)))
-        request = request_for(row, run.defaults)
+        digest.update(json_line(run.deciding_fields(row)))
+        request = run.request_for(row)
         with writing(tempfile.gettempdir()):
             rows.append(RowRequest(row.id, row.place, request))
         if isinstance(request, str):
@@ -140,13 +173,6 @@ def _read_input(run: Run, rows: Snapshot) -> _Input:
         run.model, run.loading, run.defaults, run.source.name, digest.hexdigest(), row_specs
     )
     return _Input(rows, row_specs, settings)
-
-
-def _deciding_fields(row: Row) -> list[object]:
-    """Stored settings hold a digest of these, so a change here needs a new format version."""
-    delimiters = [pair for pair in row.context_between if pair not in STOCK_DELIMITERS]
-    prompt = [row.question, row.context, row.messages, row.prompt, row.contrast_prompt, delimiters]
-    return [row.id, bool(row.error), row.topic, row.options, prompt]
 
 
 def _count_finished(journal: Journal, rows: Snapshot) -> int:
@@ -186,7 +212,7 @@ def _output_lines(
 ) -> Iterator[Line]:
     """Load the model at once, and return these rows' lines. An `earlier` line with no error is kept."""
 
-    def pending() -> Iterator[tuple[RowRequest, Line | Request]]:
+    def pending() -> Iterator[tuple[RowRequest, Line | Request | CheckRequest]]:
         """Yield each row with its finished line, or else with the request to run."""
         for row, line in islice(zip(data.rows, chain(earlier, repeat(None)), strict=False), start, stop):
             if line and not line.get("error"):
@@ -197,13 +223,13 @@ def _output_lines(
                 yield row, row.request
 
     # The rows are gone through twice over, so that the engine can run ahead with no queue between the two.
-    requests: Iterable[Request] = (work for _, work in pending() if isinstance(work, Request))
+    requests: Iterable[Any] = (work for _, work in pending() if not isinstance(work, dict))
     if data.is_version_1:
         requests = map(with_version_1_defaults, requests)
     answers = _answer(run, requests, data.row_specs)
 
-    def finish(row: RowRequest, work: Line | Request) -> Line:
-        if not isinstance(work, Request):
+    def finish(row: RowRequest, work: Line | Request | CheckRequest) -> Line:
+        if isinstance(work, dict):
             return work
         fields = next(answers)
         error = fields.pop("error")
@@ -212,21 +238,21 @@ def _output_lines(
     return with_progress((finish(row, work) for row, work in pending()), run.source.stem, stop, start)
 
 
-def _answer(run: Run, requests: Iterable[Request], row_specs: Iterable[str]) -> Iterator[Line]:
+def _answer(run: Run, requests: Iterable[Any], row_specs: Iterable[str]) -> Iterator[Line]:
     method = None if run.defaults.get("method") is None else parse_method(run.defaults["method"])
     loading = loading_for([method], run.loading)
     for spec in row_specs:
         with suppress(InputError):  # the rows that name it fail alone
             loading = loading_for([spec], loading)
     specs = [str(method)] if method else []
-    assignment = Assignment(run.model, loading, specs, _generate)
+    assignment = Assignment(run.model, loading, specs, type(run).answer)
     if run.cluster:
         return run.cluster.spread(assignment, requests)
-    return _generate(assignment.load(), requests)
-
-
-def _generate(llm: LLM, requests: Iterable[Request]) -> Iterator[Line]:
-    return (completion.to_dict() for completion in llm.generate_each(requests))
+    llm = assignment.load()
+    checkers: dict[str, Any] = {name: run.defaults.get(name) for name in ("probe", "verifier")}
+    if any(checkers.values()):
+        llm.check("", **checkers)  # one that does not load is no fault of a row
+    return run.answer(llm, requests)
 
 
 def _write(lines: Iterable[Line], journal: Journal) -> None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from counterpoint.batch.identity import method_identity, model_identity
+from counterpoint.batch.identity import checkers_identity, method_identity, model_identity
 from counterpoint.datasets.output import read_versioned
 from counterpoint.errors import InputError
 from counterpoint.methods import parse_method
@@ -32,7 +32,11 @@ def describe_options(defaults: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in defaults.items() if name != "method" and value is not None}
     wording = {name: given.pop(name) for name in ("template", "topic", "chat") if name in given}
     find_template(wording.get("template"))
-    return wording | read_options(given).model_dump(exclude_defaults=True, mode="json")
+    return (
+        wording
+        | read_options(given).model_dump(exclude_defaults=True, mode="json")
+        | checkers_identity(given)
+    )
 
 
 def describe_run(

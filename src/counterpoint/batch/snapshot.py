@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
-from counterpoint.request import Request
+from counterpoint.request import CheckRequest, Request
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class RowRequest:
     id: str | int
     place: str
     """The file and line, for messages."""
-    request: Request | str
+    request: Request | CheckRequest | str
     """The request, or why the row has none."""
 
 

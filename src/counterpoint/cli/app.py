@@ -11,19 +11,26 @@ import typer
 
 from counterpoint.cli.bench import bench
 from counterpoint.cli.build import build
+from counterpoint.cli.check import check
 from counterpoint.cli.demo import demo
 from counterpoint.cli.evaluate import evaluate, harness
 from counterpoint.cli.extract import extract
 from counterpoint.cli.generate import generate
 from counterpoint.cli.methods import methods
+from counterpoint.cli.probe import probe
 from counterpoint.cli.raters import ratings, sheet
 from counterpoint.cli.run import run
 from counterpoint.cli.serve import serve
 from counterpoint.cli.tune import tune
 from counterpoint.errors import CounterpointError, InputError
 
+COMMANDS = (
+    demo, generate, run, check, probe, extract, evaluate, tune, harness, sheet, ratings, serve, methods,
+    bench,
+)  # fmt: skip
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, generate, extract, run, evaluate, tune, harness, sheet, ratings, serve, methods, bench):
+for command in COMMANDS:
     app.command("eval" if command is evaluate else None)(command)
 app.add_typer(build, name="build")
 

@@ -1,10 +1,17 @@
-"""Shows an answer's citations in a terminal."""
+"""Shows an answer's citations and its check in a terminal."""
 
+import math
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from counterpoint.completion import Citation
+from counterpoint.completion import Check, Citation, CitedSpan
 
 QUOTED_CHARACTERS = 70
+
+
+def document_names(texts: Sequence[str], files: Sequence[Path]) -> list[str]:
+    """What to call the documents of `--context`, and then those of `--context-file`."""
+    return [*(f"Document {number}" for number, _ in enumerate(texts, 1)), *map(str, files)]
 
 
 def citation_lines(citations: Sequence[Citation], names: Sequence[str]) -> Iterator[str]:
@@ -13,9 +20,27 @@ def citation_lines(citations: Sequence[Citation], names: Sequence[str]) -> Itera
     for citation in citations:
         yield f"\n{citation.text}"
         for source in citation.sources:
-            quoted = " ".join(source.text.split())
-            quoted = quoted if len(quoted) <= QUOTED_CHARACTERS else f"{quoted[:QUOTED_CHARACTERS]}..."
-            yield f"  {names[source.document]} ({source.dependence:.1f} nats): {quoted}"
+            yield f"  {names[source.document]} ({source.dependence:.1f} nats): {_quoted(source)}"
         if not citation.sources:
             shared = f"The documents together ({citation.dependence:.1f} nats), but no single source."
             yield f"  {shared if citation.uses_context else 'None.'}"
+            for source in citation.evidence:
+                yield f"  Closest in words, {names[source.document]}: {_quoted(source)}"
+
+
+def check_lines(check: Check, names: Sequence[str]) -> Iterator[str]:
+    """The lines to print for a check: each sentence with its verdict and its best source, then a count."""
+    for sentence in check.sentences:
+        # Rounded down, so that no sentence is shown at a threshold that it missed.
+        percent = math.floor(100 * sentence.support)
+        verdict = f"{'supported' if sentence.supported else 'UNSUPPORTED':11} {percent:3}%"
+        yield f"{verdict if sentence.is_claim else 'not a claim':16}  {' '.join(sentence.text.split())}"
+        for source in sentence.sources[:1]:
+            yield f"{'':18}  {names[source.document]}: {_quoted(source)}"
+    claims = [sentence for sentence in check.sentences if sentence.is_claim]
+    yield f"Supported claims: {sum(claim.supported for claim in claims)} of {len(claims)}."
+
+
+def _quoted(source: CitedSpan) -> str:
+    text = " ".join(source.text.split())
+    return text if len(text) <= QUOTED_CHARACTERS else f"{text[:QUOTED_CHARACTERS]}..."

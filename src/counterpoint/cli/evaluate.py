@@ -157,12 +157,14 @@ def evaluate(
     files: flags.Files,
     wording: flags.Wording,
     decoding: flags.Decoding,
+    checking: flags.Checking,
+    checkers: flags.Checkers,
     loading: flags.BatchLoading,
     ray: flags.Ray,
 ) -> None:
     """Compare methods or models on your data, with error bars and a report."""
     given = {"data": data, "limit": limit, "together": together}
-    for group in (systems, task, measures, files, wording, decoding, loading):
+    for group in (systems, task, measures, files, wording, decoding, checking, checkers, loading):
         given |= group.given()
     # Scorers are imported as they are needed, so the whole run is covered.
     with needing_extra("eval", "eval"):

@@ -14,7 +14,13 @@ from counterpoint.cli.derived_flags import flag_for, read_flag
 from counterpoint.cli.reading import read_pairs
 from counterpoint.config import EngineConfig
 from counterpoint.errors import InputError
-from counterpoint.options import CITE_THRESHOLD, DecodingOptions
+from counterpoint.options import (
+    ABSTAIN_THRESHOLD,
+    CHECKER_OPTIONS,
+    CITE_THRESHOLD,
+    EXPLAINING_OPTIONS,
+    DecodingOptions,
+)
 
 if TYPE_CHECKING:
     from counterpoint.batch.cluster import Cluster
@@ -28,8 +34,8 @@ def panel(title: str) -> Callable[..., Any]:
     return lambda help, *names, **settings: typer.Option(*names, help=help, rich_help_panel=title, **settings)
 
 
-model_flag, prompt_flag, cite_flag, file_flag, ray_flag = map(
-    panel, ("Model", "Prompt", "Citations", "Reading files", "Ray")
+model_flag, prompt_flag, cite_flag, check_flag, file_flag, ray_flag = map(
+    panel, ("Model", "Prompt", "Citations", "Checking", "Reading files", "Ray")
 )
 
 Model = Annotated[str, typer.Option(help="A hub id or a folder.")]
@@ -156,7 +162,37 @@ class Decoding(DerivedGroup):
 
     model = DecodingOptions
     panel = "Decoding"
-    left_out = frozenset({"trace", "trace_top", "logprobs", "cite", "cite_threshold"})
+    left_out = frozenset({*EXPLAINING_OPTIONS, *CHECKER_OPTIONS, "check", "abstain"})
+
+
+class Checkers(DerivedGroup):
+    """What answers are checked with."""
+
+    model = DecodingOptions
+    panel = "Checking"
+    left_out = DecodingOptions.model_fields.keys() - CHECKER_OPTIONS
+
+
+@dataclass
+class Checking(Group):
+    """Whether to check an answer, and whether to decline. The last two flags give the option `abstain`."""
+
+    check: Annotated[
+        bool | None, check_flag(DecodingOptions.model_fields["check"].description, "--check")
+    ] = None
+    abstain: Annotated[
+        bool | None, check_flag("Decline unless the documents answer the question.", "--abstain")
+    ] = None
+    abstain_below: Annotated[
+        float | None, check_flag(f"Decline below this probability that they do. Default {ABSTAIN_THRESHOLD}.")
+    ] = None
+
+    def given(self) -> dict[str, Any]:
+        """The options `check` and `abstain`, if they are set."""
+        given = super().given()
+        if "abstain_below" in given:
+            given["abstain"] = given.pop("abstain_below")
+        return given
 
 
 @dataclass

@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 
 from counterpoint.cli import flags
-from counterpoint.cli.citations import citation_lines
+from counterpoint.cli.citations import check_lines, citation_lines, document_names
 from counterpoint.cli.flags import prompt_flag, with_groups
 from counterpoint.cli.reading import read_text
 from counterpoint.cli.trace import shaded, show_trace
@@ -41,6 +41,8 @@ def generate(
     wording: flags.Wording,
     decoding: flags.Decoding,
     citing: flags.Citing,
+    checking: flags.Checking,
+    checkers: flags.Checkers,
     loading: flags.BackendLoading,
 ) -> None:
     """Stream one answer."""
@@ -57,6 +59,8 @@ def generate(
         **wording.given(),
         **decoding.given(),
         **citing.given(),
+        **checking.given(),
+        **checkers.given(),
     )
     options = read_options(request.options)
     if (logprobs is not None or trace_top) and not as_json:
@@ -80,7 +84,7 @@ def generate(
         for piece in stream:
             if as_json:
                 continue
-            if trace:
+            if piece.trace:
                 console.print(shaded(piece.trace), end="", soft_wrap=True)
             else:
                 print(piece.reasoning, end="", file=sys.stderr, flush=True)
@@ -93,14 +97,18 @@ def generate(
     print(flush=True)
     if completion.trace:
         show_trace(console, completion.trace)
+    names = document_names(context or [], context_file or [])
     if completion.citations:
-        numbered = [f"Document {number}" for number, _ in enumerate(context or [], 1)]
-        print(*citation_lines(completion.citations, [*numbered, *map(str, context_file or [])]), sep="\n")
+        print(*citation_lines(completion.citations, names), sep="\n")
+    if completion.check:
+        print("", *check_lines(completion.check, names), sep="\n")
 
     usage = completion.usage
     facts = [f"{usage.prompt_tokens} prompt tokens", f"{usage.completion_tokens} written"]
     if usage.truncated_tokens:
         facts.append(f"{usage.truncated_tokens} cut from the context")
+    if completion.answerable is not None:
+        facts.append(f"{completion.answerable:.0%} likely that the documents hold an answer")
     if completion.gate_rate is not None:
         facts.append(f"gate open on {completion.gate_rate:.0%}")
     if completion.finish_reason == "length":
@@ -110,6 +118,6 @@ def generate(
         facts.append(
             "cut off by --max-tokens" if at_limit else "cut off by the model's window or --kv-memory"
         )
-    for note in completion.notes:
+    for note in (*completion.notes, *(completion.check.notes if completion.check else ())):
         warn(note)
     print(f"Method {completion.method}: {', '.join(facts)}", file=sys.stderr)

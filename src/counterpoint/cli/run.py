@@ -2,12 +2,15 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from counterpoint.cli import flags
 from counterpoint.datasets.source import Reading, Source
+
+if TYPE_CHECKING:
+    from counterpoint.batch.run import RunSummary
 
 
 @flags.with_groups
@@ -31,13 +34,15 @@ def run(
     wording: flags.Wording,
     decoding: flags.Decoding,
     citing: flags.Citing,
+    checking: flags.Checking,
+    checkers: flags.Checkers,
     loading: flags.BatchLoading,
     ray: flags.Ray,
 ) -> None:
     """Answer a file of requests. Run again, it resumes."""
     source = Source(file, Reading(**files.given()))
     defaults = {"method": method, "trace": trace, "logprobs": logprobs, **wording.given(), **decoding.given()}
-    defaults |= citing.given()
+    defaults |= citing.given() | checking.given() | checkers.given()
 
     from counterpoint.batch.run import Run, run_file
     from counterpoint.methods import load_methods
@@ -45,7 +50,11 @@ def run(
     for path in method_files or []:
         load_methods(path)
     job = Run(source, output.expanduser(), model, loading.given(), defaults, limit, ray.cluster())
-    summary = run_file(job, retry_errors=retry_errors, overwrite=overwrite)
+    show_summary(run_file(job, retry_errors=retry_errors, overwrite=overwrite), output)
+
+
+def show_summary(summary: "RunSummary", output: Path) -> None:
+    """Says what an output holds, and exits with status 1 if any of its rows failed."""
     kept = f", {summary.kept} of them from an earlier run" if summary.kept else ""
     print(f"{output} has {summary.rows} rows{kept}.", file=sys.stderr)
     if summary.failed:

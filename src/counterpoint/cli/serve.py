@@ -75,6 +75,7 @@ def serve(
     *,
     limits: LimitFlags,
     decoding: flags.Decoding,
+    checkers: flags.Checkers,
     loading: flags.BatchLoading,
 ) -> None:
     """Serve OpenAI's API, and a page that shows the contrast. Decoding flags set the requests' defaults."""
@@ -92,6 +93,7 @@ def serve(
         amateurs=_named("--amateur", "MODEL", amateur),
         delimiters=[read_delimiters(text) for text in context_between or []],
         options=decoding.given(),
+        checking=checkers.given(),
         share_prefixes=share_prefixes,
         api_keys=_api_keys(api_key, no_api_key),
         origins=[origin.rstrip("/") for origin in allow_origin or []],

@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from counterpoint.engine.base import BaseJob, Engine, engine_closed
 from counterpoint.errors import GenerationError, InputError, describe
-from counterpoint.output.handle import TextHandle
+from counterpoint.output.handle import OutputHandle, TextHandle
 from counterpoint.output.stream import AsyncStream, Event
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ JOIN_SECONDS = 120.0
 
 @dataclass
 class _Subscription:
-    job: BaseJob[TextHandle]
+    job: BaseJob[OutputHandle[Any]]
     loop: asyncio.AbstractEventLoop
     events: asyncio.Queue[Event]
 
@@ -48,10 +48,19 @@ class BackgroundStepper:
 
     def submit(self, job: BaseJob[TextHandle]) -> AsyncStream:
         """Starts a job. Call this on the event loop that will read the stream."""
-        subscription = _Subscription(job, asyncio.get_running_loop(), asyncio.Queue())
-        self._arrivals.put(subscription)
-        self._start_thread()
-        return AsyncStream(job.output, subscription.events)
+        return AsyncStream(job.output, self._subscribe(job))
+
+    async def result_of(self, job: BaseJob[OutputHandle[T]]) -> T:
+        """Runs a job that streams nothing. If the wait is cancelled, so is the job."""
+        try:
+            ending = await self._subscribe(job).get()
+        except asyncio.CancelledError:
+            job.output.cancelled = True
+            raise
+        outcome = ending if isinstance(ending, Exception) else job.output.outcome()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
     def run_during(self, function: Callable[[], T]) -> T:
         """Calls `function` on another thread, and steps the engine on this one until it returns."""
@@ -76,6 +85,12 @@ class BackgroundStepper:
         """Fails every stream, and waits for the step in progress to end."""
         self.failure = self.failure or engine_closed()
         self._join_thread()
+
+    def _subscribe(self, job: BaseJob[Any]) -> asyncio.Queue[Event]:
+        subscription = _Subscription(job, asyncio.get_running_loop(), asyncio.Queue())
+        self._arrivals.put(subscription)
+        self._start_thread()
+        return subscription.events
 
     def _has_work(self) -> bool:
         return not self._caller_steps and bool(self._active or not self._arrivals.empty())
@@ -134,7 +149,9 @@ class BackgroundStepper:
         output = subscription.job.output
         # Read before the pieces, because another thread may be stepping the engine too.
         ended = output.done or self.failure is not None
-        events: list[Event] = [output.pieces.popleft() for _ in range(len(output.pieces))]
+        events: list[Event] = []
+        if isinstance(output, TextHandle):
+            events += [output.pieces.popleft() for _ in range(len(output.pieces))]
         if ended:
             events.append(output.error if output.done else self.failure)
         if events:

@@ -16,6 +16,8 @@ class Lane:
     tokens: list[int]
     variant: Variant = None
     exits: tuple[int, ...] = ()
+    hidden_layers: tuple[int, ...] = (-1,)
+    """The layers whose hidden states `ask` asks for."""
     source: Sequence[int] = ()
     """The encoder's input, for a model that has one."""
     cache_salt: str | None = None
@@ -35,7 +37,7 @@ class Lane:
     _outputs: list[Output] = field(default_factory=list, init=False)
 
     def ask(self, logits: int = 1, hidden: int = 0) -> Lane:
-        """Asks for the logits and last hidden states of that many of the last positions."""
+        """Asks for the logits and hidden states of that many of the last positions."""
         self._logits, self._hidden = logits, hidden
         self._rewind()
         return self
@@ -62,7 +64,8 @@ class Lane:
         if self.lender or self.is_private or not (self._logits or self._hidden):
             return None
         text = tuple(self.source), tuple(self.tokens)
-        return self.runner, self.variant, self.cache_salt, text, self._logits, self._hidden, self.exits
+        asked = self._logits, self._hidden, self.exits, self.hidden_layers
+        return self.runner, self.variant, self.cache_salt, text, asked
 
     def extended(self, tokens: Sequence[int], *, origin: Lane | None, lender: Lane | None = None) -> Lane:
         """A new lane with further tokens, which shares this one's cache."""
@@ -142,7 +145,8 @@ class Lane:
         logits = max(0, end - max(start, total - self._logits))
         hidden = max(0, end - max(start, total - self._hidden))
         exits = self.exits if logits else ()
-        return Feed(self.cache, self.tokens[start:end], logits, hidden, exits, self.variant)
+        tokens = self.tokens[start:end]
+        return Feed(self.cache, tokens, logits, hidden, exits, self.variant, hidden_layers=self.hidden_layers)
 
     def receive(self, output: Output) -> None:
         """Keeps the runner's output for one chunk."""

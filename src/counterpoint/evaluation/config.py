@@ -12,7 +12,7 @@ from counterpoint.datasets.source import Reading
 from counterpoint.errors import InputError, invalid_value
 from counterpoint.evaluation.config_file import read_yaml
 from counterpoint.evaluation.urls import public_url
-from counterpoint.options import DecodingOptions, read_options
+from counterpoint.options import EXPLAINING_OPTIONS, DecodingOptions, read_options
 
 S = TypeVar("S", bound="CheckedSettings")
 TaskName = Literal["qa", "summary", "choice", "likelihood", "open", "long"]
@@ -25,8 +25,7 @@ RowLimit = Annotated[
 
 # A system's fields that the program fills, and that no user writes.
 _DERIVED_KEYS = ("loading", "options", "released_method")
-_EXPLANATIONS = ("trace", "trace_top", "logprobs", "cite", "cite_threshold")
-OPTION_KEYS = tuple(name for name in DecodingOptions.model_fields if name not in _EXPLANATIONS)
+OPTION_KEYS = tuple(name for name in DecodingOptions.model_fields if name not in EXPLAINING_OPTIONS)
 
 
 class CheckedSettings(BaseModel):

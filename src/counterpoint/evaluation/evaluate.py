@@ -10,6 +10,7 @@ from counterpoint.evaluation.config import Evaluation, System
 from counterpoint.evaluation.folder import opened
 from counterpoint.evaluation.loading import load_task
 from counterpoint.evaluation.measures import apply_measures, measures_of
+from counterpoint.evaluation.measures.checking import add_checking
 from counterpoint.evaluation.measures.custom import add_custom, load_metric
 from counterpoint.evaluation.measures.diagnostics import add_diagnostics
 from counterpoint.evaluation.measures.scorer_models import SCORER_MODELS, fit_scorers
@@ -54,6 +55,7 @@ def evaluate(
         apply_measures(runs, measures, named, tools)
         for run in runs:
             add_diagnostics(run)
+            add_checking(run)
         for name, function in custom_metrics:
             add_custom(runs, name, function)
         return folder.publish(runs, comparison, evaluation.model_dump(mode="json"))

@@ -10,7 +10,13 @@ from typing import Any
 
 from counterpoint.backends.registry import backend_of, loading_for
 from counterpoint.batch.cluster import Answer, Assignment, Cluster
-from counterpoint.batch.identity import digest, method_identity, model_identity, weights_identity
+from counterpoint.batch.identity import (
+    checkers_identity,
+    digest,
+    method_identity,
+    model_identity,
+    weights_identity,
+)
 from counterpoint.errors import InputError
 from counterpoint.evaluation.config import Evaluation, System
 from counterpoint.evaluation.merging import check_merge, merged_model
@@ -99,7 +105,7 @@ def identity(system: System) -> dict[str, Any]:
     if system.released_method:
         method["spec"] = released_spec(parse_method(system.method))
     found = {"model": model_identity(system.model, system.loading), "method": method}
-    return found | ({"merge": merge} if merge else {})
+    return found | checkers_identity(system.options) | ({"merge": merge} if merge else {})
 
 
 def file_name(name: str, content: object) -> str:

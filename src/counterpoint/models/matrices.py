@@ -52,6 +52,19 @@ def matrix_digests(module: PreTrainedModel) -> dict[str, str]:
     return digests
 
 
+def parameter_digests(module: PreTrainedModel) -> dict[str, str]:
+    """Return a digest of a sample of each parameter, whether it holds floats or packed integers."""
+    digests = {}
+    for name, parameter in module.named_parameters():
+        values = parameter.data.flatten()
+        sample = values[:: max(1, len(values) // SAMPLED_ROWS**2)]
+        if not sample.is_meta:
+            digests[name] = sample_digest(
+                sample if sample.is_floating_point() else -(sample % 2).float() + 0.5
+            )
+    return digests
+
+
 def fingerprint(digests: Mapping[str, str]) -> str:
     """Return one short hash of all of a model's digests."""
     return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()[:16]

@@ -23,14 +23,25 @@ def check_request(request: Request) -> Method:
 
 def choose_method(request: Request) -> Method:
     """Checks a request's fields, and returns the method that it names, or else the default for it."""
-    request.check()
+    request.validate()
     if request.cite:
         check_citable(request)
+    if request.check or request.abstain not in (None, False):
+        check_documents_are_marked(request)
     if request.prompt is None and request.messages is None:
         check_template_fields(request, find_template(request.template))
     if request.method is None:
         return AdaCAD() if RequestContext(request).has_context else Plain()
     return parse_method(request.method)
+
+
+def check_documents_are_marked(request: Request) -> None:
+    """Refuses to judge by the documents of a verbatim prompt in which they cannot be told from the rest."""
+    if request.prompt is not None and not RequestContext(request).passages:
+        raise InputError(
+            "check and abstain need documents, and a verbatim prompt has none. Give a question and a "
+            "context, or mark the documents with context_between."
+        )
 
 
 def outline_branches(method: Method) -> tuple[Branch, ...]:

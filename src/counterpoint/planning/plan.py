@@ -10,6 +10,7 @@ from counterpoint.output.detokenizer import TokenTexts
 from counterpoint.output.spec import GenerationSpec
 from counterpoint.prompts.builder import PromptBuilder
 from counterpoint.prompts.fitting import BranchPrompter
+from counterpoint.request import Request
 from counterpoint.sampling.sampler import Sampler
 
 
@@ -63,6 +64,9 @@ class GenerationPlan:
     plan: Plan
     spec: GenerationSpec
     sampler: Sampler
+    request: Request
+    context_characters: int
+    """How much of the request's context the prompts hold. It is less than all after `truncate`."""
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,10 @@ class Planner:
             notes=prompts.notes,
             omissions=omitted,
         )
-        return [GenerationPlan(plan, spec, sampler) for sampler in self._samplers(plan, spec, samples)]
+        samplers = self._samplers(plan, spec, samples)
+        return [
+            GenerationPlan(plan, spec, sampler, request, prompts.context_characters) for sampler in samplers
+        ]
 
     def plan_scoring(
         self, request: Request, continuations: Sequence[str] | TokenQuery, mask_floor: float | None
@@ -165,10 +168,7 @@ class Planner:
         self._backend.check_supported(method, branches, options, scoring)
         if options.chat_template_kwargs and not self._store.main_builder.is_chat(request):
             raise InputError("chat_template_kwargs is set, but this request uses no chat template. Drop it.")
-        # A private request gets a salt that nobody else can have, so that its own branches still share.
-        is_private = request.cache_salt == PRIVATE
-        salt = secrets.token_hex(16) if is_private else request.cache_salt
-        return Plan(method, [self._store.resolve(branch) for branch in branches], salt, is_private)
+        return Plan(method, [self._store.resolve(branch) for branch in branches], *cache_scope(request))
 
     def _room_for_answer(self, options: DecodingOptions, fill_up_to: int | None) -> tuple[int, int]:
         """How many tokens of the window a prompt must leave free, and how many `truncate` makes it leave."""
@@ -237,6 +237,13 @@ class Planner:
                 f"{show_size(limit)}. Raise --kv-memory (kv_memory in Python), "
                 "shorten the prompt, or ask for fewer tokens, beams or candidates."
             )
+
+
+def cache_scope(request: Request) -> tuple[str | None, bool]:
+    """The salt of a request's caches, and whether they are private to it."""
+    # A private request gets a salt that nobody else can have, so that its own branches still share.
+    is_private = request.cache_salt == PRIVATE
+    return secrets.token_hex(16) if is_private else request.cache_salt, is_private
 
 
 def _template_arguments(plan: Plan, options: DecodingOptions) -> dict[str, Any]:

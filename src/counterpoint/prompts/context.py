@@ -23,7 +23,7 @@ class DocumentPart(NamedTuple):
 
 
 class RequestContext:
-    """The documents of one request, which `Request.check` has accepted.
+    """The documents of one request, which `Request.validate` has accepted.
 
     A context can be far larger than any window, so only `documents`, and `text` with no limit, copy it whole.
     """

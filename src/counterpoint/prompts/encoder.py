@@ -54,12 +54,7 @@ class TextEncoder:
 
         `add_special_tokens` adds the tokenizer's BOS, and an encoder's EOS, unless the text has them already.
         """
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(
-                f"The text holds {text[error.start]!a}, which is not a character. Decode its source as UTF-8."
-            ) from None
+        _check_characters(text)
         first, *rest = text.split(_BREAK)
         tokens = self._plain(first)
         for part in rest:
@@ -73,8 +68,28 @@ class TextEncoder:
             tokens = tokens + self._suffix
         return tokens
 
+    def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Return the token ids of a user's text, and where each token starts and ends in it."""
+        _check_characters(text)
+        text = self.without_control_tokens(text)
+        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        return list(encoded["input_ids"]), list(encoded["offset_mapping"])
+
+    def without_control_tokens(self, text: str) -> str:
+        """Return the text with a space for each control token's first character, so that no place moves."""
+        return self._control.sub(" ", text)
+
     def _plain(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+
+def _check_characters(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"The text holds {text[error.start]!a}, which is not a character. Decode its source as UTF-8."
+        ) from None
 
 
 def _starts_of(tokens: Iterable[str]) -> re.Pattern[str]:

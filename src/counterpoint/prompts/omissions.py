@@ -21,7 +21,7 @@ class Omissions:
     """The sources that an answer may cite, and the main branch's prompt without each of them."""
 
     spans: list[CitedSpan]
-    """The sources. Their `dependence` is 0 until it is measured."""
+    """The sources, whose `dependence` is yet to be measured."""
     prompts: list[list[int]]
     """For each source, the token ids of the prompt without it."""
     bare: list[int]
@@ -53,7 +53,7 @@ def omissions(
     for index, text in documents.items():
         if text.strip():
             edges = sentence_spans(text, numbers=True) if unit == "sentence" else [(0, len(text))]
-            spans += [CitedSpan(index, start, end, text[start:end], 0.0) for start, end in edges]
+            spans += [CitedSpan(index, start, end, text[start:end], None) for start, end in edges]
     if len(spans) > MAX_SOURCES:
         remedy = "Cite by document, or send less." if unit == "sentence" else "Send fewer."
         raise InputError(f"cite takes up to {MAX_SOURCES} {unit}s, and there are {len(spans)}. {remedy}")

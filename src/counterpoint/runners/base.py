@@ -83,12 +83,14 @@ class Feed:
     logits: int = 0
     """How many of the last positions to return logits for."""
     hidden: int = 0
-    """How many of the last positions to return the last hidden state for."""
+    """How many of the last positions to return hidden states for."""
     exits: tuple[int, ...] = ()
     """Early layers whose hidden states also go through the output head, as DoLa needs."""
     variant: Variant = None
     borrowed_from: int | None = None
     """Set when the cache is another branch's: the position of the first token. Nothing is written."""
+    hidden_layers: tuple[int, ...] = (-1,)
+    """Whose hidden states those are, side by side. 0 is the embeddings, and -1 the last layer."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ class Output:
 
     logits: Tensor  # [positions, head size]
     exits: tuple[Tensor, ...] = ()  # each [positions, head size]
-    hidden: Tensor | None = None  # [positions, hidden size]
+    hidden: Tensor | None = None  # [positions, hidden layers * hidden size]
 
     @property
     def size(self) -> int:

@@ -22,5 +22,9 @@ class RunnerModel(Model):
         """Whether the output head can take the hidden states of early layers, as DoLa needs."""
 
     @abstractmethod
+    def fingerprint(self) -> str:
+        """A short hash of the weights, which a probe is tied to. A change of dtype leaves it as it is."""
+
+    @abstractmethod
     def load_second_model(self, name: str) -> RunnerModel:
         """Loads a model to contrast with this one, in the same way. It must have the same vocabulary."""

@@ -6,6 +6,7 @@ import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
@@ -16,8 +17,10 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from counterpoint.server.chat import ChatHandler
+from counterpoint.server.check import CheckBody, read_check
 from counterpoint.server.choices import ChoiceDelta
 from counterpoint.server.completions import CompletionHandler
 from counterpoint.server.errors import ApiError
@@ -35,6 +38,7 @@ PAGE = {
     "/page.js": ("page.js", "text/javascript"),
     "/tokens.js": ("tokens.js", "text/javascript"),
     "/citations.js": ("citations.js", "text/javascript"),
+    "/check.js": ("check.js", "text/javascript"),
     "/drafts.js": ("drafts.js", "text/javascript"),
     "/examples.js": ("examples.js", "text/javascript"),
 }
@@ -50,7 +54,7 @@ LARGE_BODY_BYTES = 2**20
 
 
 def build_app(service: Service) -> FastAPI:
-    """The application that serves OpenAI's routes, health, metrics and the page for this service."""
+    """The application that serves OpenAI's routes, checks, health, metrics and the page for this service."""
     # FastAPI's own documentation pages load scripts from outside.
     app = FastAPI(title="Counterpoint", version=version("counterpoint"), docs_url=None, redoc_url=None)
     app.add_middleware(Guard, service=service, public={"/health", *PAGE})
@@ -62,7 +66,9 @@ def build_app(service: Service) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        advice = "This server has POST /v1/chat/completions, POST /v1/completions and GET /v1/models."
+        advice = (
+            "This server has POST /v1/chat/completions, /v1/completions and /v1/check, and GET /v1/models."
+        )
         response = ApiError(error.status_code, f"{error.detail}. {advice}").response()
         response.headers.update(error.headers or {})
         return response
@@ -92,16 +98,39 @@ def build_app(service: Service) -> FastAPI:
 
     large_body_turn = asyncio.Lock()
     for path, handler_type in HANDLERS.items():
-        schema = {"$ref": f"#/components/schemas/{handler_type.body_type.__name__}"}
-        takes = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
-        app.post(path, openapi_extra=takes)(_completion_route(service, handler_type, large_body_turn))
+        route = _completion_route(service, handler_type, large_body_turn)
+        app.post(path, openapi_extra=_takes(handler_type.body_type))(route)
+    app.post("/v1/check", openapi_extra=_takes(CheckBody))(_check_route(service, large_body_turn))
     # The bodies are read by hand, to bound their size and to parse them away from the event loop.
+    body_types = [*(handler_type.body_type for handler_type in HANDLERS.values()), CheckBody]
     _, bodies = models_json_schema(
-        [(handler_type.body_type, "validation") for handler_type in HANDLERS.values()],
+        [(body_type, "validation") for body_type in body_types],
         ref_template="#/components/schemas/{model}",
     )
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(bodies["$defs"])
     return app
+
+
+def _takes(body_type: type) -> Json:
+    schema = {"$ref": f"#/components/schemas/{body_type.__name__}"}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+def _check_route(service: Service, large_body_turn: asyncio.Lock) -> Callable[[Request], Awaitable[Response]]:
+    async def check(request: Request) -> Response:
+        raw = await _read_body(request, service.settings.limits.max_body_bytes)
+        async with large_body_turn if len(raw) > LARGE_BODY_BYTES else nullcontext():
+            item, cache_salt, notes = await asyncio.to_thread(read_check, raw, service.settings)
+        work = asyncio.create_task(service.check(item, cache_salt))
+        watcher = asyncio.create_task(_cancel_when_gone(request, work.cancel))
+        await asyncio.wait([work])
+        watcher.cancel()
+        if work.cancelled():
+            raise ClientDisconnect
+        found = work.result()
+        return JSONResponse(replace(found, notes=(*notes, *found.notes)).to_dict())
+
+    return check
 
 
 def _completion_route(
@@ -120,7 +149,7 @@ def _completion_route(
     async def complete(request: Request) -> Response:
         handler = handler_type(service)
         running = await start(request, handler)
-        watcher = asyncio.create_task(_cancel_when_gone(request, running))
+        watcher = asyncio.create_task(_cancel_when_gone(request, running.cancel))
         watchers.add(watcher)
         watcher.add_done_callback(watchers.discard)
         await asyncio.to_thread(handler.begin, running.choices)
@@ -150,11 +179,11 @@ async def _read_body(request: Request, limit: int) -> bytes:
     return b"".join(chunks).removeprefix(codecs.BOM_UTF8)
 
 
-async def _cancel_when_gone(request: Request, running: RunningRequest) -> None:
+async def _cancel_when_gone(request: Request, cancel: Callable[[], object]) -> None:
     """The server also reports a disconnect once the response is complete, so this always ends."""
     while (await request.receive())["type"] != "http.disconnect":
         pass
-    running.cancel()
+    cancel()
 
 
 async def _events(service: Service, handler: Handler[Any], running: RunningRequest) -> AsyncIterator[str]:

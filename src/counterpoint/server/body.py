@@ -11,6 +11,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    StrictBool,
     ValidationError,
     WrapValidator,
     create_model,
@@ -32,6 +33,7 @@ T = TypeVar("T")
 List = Annotated[list[T], Field(fail_fast=True)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Spec = Annotated[str, Field(max_length=MAX_SPEC_CHARACTERS)]
+Salt = Annotated[str, Field(min_length=1, max_length=1024)]
 TopTokens = Annotated[int, Field(ge=0, le=MAX_TOP_TOKENS)]
 Count = Annotated[int, Field(ge=1)]
 
@@ -87,6 +89,15 @@ class StrictModel(BaseModel):
         unknown = (name for name, value in data.items() if value is not None and name not in known)
         return {name: data[name] for name in (*known, *islice(unknown, 1)) if data.get(name) is not None}
 
+    @classmethod
+    def read(cls, raw: bytes, limits: Limits) -> Self:
+        """Parses and checks a body. Raises an `ApiError` that names the first fault."""
+        check_json_size(raw, limits)
+        try:
+            return cls.model_validate_json(raw)
+        except ValidationError as error:
+            raise invalid_body(error) from None
+
 
 class LenientModel(StrictModel):
     """A JSON object in which unknown fields are ignored, as clients send back earlier responses whole."""
@@ -136,13 +147,14 @@ else:
         **{
             name: (field.rebuild_annotation() | None, None)
             for name, field in DecodingOptions.model_fields.items()
-            if name not in ("logprobs", "chat_template_kwargs")  # each route has its own form of these
+            # Each route has its own form of the first two. Only the operator names folders and models.
+            if name not in ("logprobs", "chat_template_kwargs", "probe", "verifier")
         },
     )
 
 
 class RequestBody(DecodingFields):
-    """The fields that both routes take."""
+    """The fields that both of OpenAI's routes take."""
 
     model: Spec | None = None
     stream: bool = False
@@ -151,7 +163,7 @@ class RequestBody(DecodingFields):
     method: Spec | None = None
     documents: List[str | DocumentObject] | None = None
     contrast_prompt: str | None = None
-    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    cache_salt: Salt | None = None
     return_token_ids: bool = False
 
     # The decoding options whose form or bounds differ over HTTP.
@@ -163,6 +175,7 @@ class RequestBody(DecodingFields):
     response_format: ResponseFormat | None = None
     trace_top: TopTokens | None = None
     cite: bool | CitedUnit | None = None
+    abstain: StrictBool | Annotated[float, Field(ge=0, le=1)] | None = None
 
     # These cannot change an answer, and are ignored.
     user: Any = None
@@ -174,12 +187,3 @@ class RequestBody(DecodingFields):
     prompt_cache_key: Any = None
     prompt_cache_options: Any = None
     prompt_cache_retention: Any = None
-
-    @classmethod
-    def read(cls, raw: bytes, limits: Limits) -> Self:
-        """Parses and checks a body. Raises an `ApiError` that names the first fault."""
-        check_json_size(raw, limits)
-        try:
-            return cls.model_validate_json(raw)
-        except ValidationError as error:
-            raise invalid_body(error) from None

@@ -120,7 +120,7 @@ class ChatHandler(Handler[ChatBody]):
         if body.max_completion_tokens:
             length = options["max_tokens"] = body.max_completion_tokens
             check_limit("max_completion_tokens", length, limits.max_output_tokens, "--max-output-tokens")
-        documents, self._notes = read_documents(body, service.settings)
+        documents, self._notes = read_documents(body.documents or [], service.settings)
         if body.contrast_prompt is not None:
             raise refusal("contrast_prompt", "goes with a prompt. Use /v1/completions, or send documents.")
         if not service.llm.tokenizer.chat_template:
@@ -134,7 +134,7 @@ class ChatHandler(Handler[ChatBody]):
             options["response_format"] = self._format_with_calls(options.get("response_format"))
 
         check_json_size(",".join(_written_arguments(body.messages)).encode(), limits)
-        messages = [_message(message, f"messages.{index}") for index, message in enumerate(body.messages)]
+        messages = [read_message(message, f"messages.{index}") for index, message in enumerate(body.messages)]
         request = Request(messages=messages, context=documents, **options)
         self._begun: set[int] = set()
         return [service.prompt(request, method, "documents" if documents else None, body.cache_salt)]
@@ -222,7 +222,7 @@ def _written_arguments(messages: Sequence[ChatMessage]) -> list[str]:
     return [call.function.arguments for call in calls if isinstance(call.function.arguments, str)]
 
 
-def _message(message: ChatMessage, place: str) -> Message:
+def read_message(message: ChatMessage, place: str) -> Message:
     """The turn as chat templates expect it."""
     for name in ("audio", "images", "function_call"):
         if getattr(message, name):

@@ -5,16 +5,18 @@ import uuid
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from transformers.utils.chat_parsing import ResponseParser
 
-from counterpoint.completion import Citation, Completion, Piece, TraceStep
+from counterpoint.completion import Check, CheckedSentence, Citation, Completion, Piece, TraceStep
 from counterpoint.output.stops import SpecialTokenStops, StopFinder
 from counterpoint.server.errors import ApiError
 from counterpoint.server.logprobs import ContentLogprobs, ContentToken
 from counterpoint.server.service import ServedChoice, Service
 from counterpoint.server.tools import REASONING_FIELDS, ToolOffer
+
+S = TypeVar("S", Citation, CheckedSentence)
 
 
 @dataclass
@@ -49,6 +51,7 @@ class ChoiceReader:
         self.choice = choice
         self.completion: Completion | None = None
         self.citations: list[Citation] | None = None
+        self.check: Check | None = None
         self._texts = service.token_texts
         self._echo, self._echo_length = echo, len(echo)
         self._content = ""
@@ -58,21 +61,29 @@ class ChoiceReader:
             self._logprobs = ContentLogprobs(service.grammars.token_bytes)
 
     def read(self, piece: Piece) -> ChoiceDelta:
-        """What the next piece adds. After the last one, `completion` and `citations` are set."""
+        """What the next piece adds. After the last one, `completion`, `citations` and `check` are set."""
         completion = self.completion = piece.completion
         delta = ChoiceDelta(text=self._echo, token_ids=list(piece.token_ids), trace=list(piece.trace))
         self._echo = ""
         if completion:
             delta.finish_reason = completion.finish_reason
-        self._read_text(piece, delta)
+        if completion and completion.abstained:
+            delta.text += completion.text  # no token wrote it, so there is nothing to parse
+        else:
+            self._read_text(piece, delta)
         if self._logprobs:
             delta.logprobs = self._logprobs.take(finished=completion is not None)
-        if self.choice.options.cite:
+        if self.choice.options.cite or self.choice.options.check:
             self._content += delta.text
         if completion and completion.citations is not None:
             self.citations = list(self._placed(completion.citations))
             if len(self.citations) < len(completion.citations):
                 delta.notes.append("Sentences that hold a tool call or reasoning have no citation.")
+        if completion and completion.check:
+            sentences = list(self._placed(completion.check.sentences))
+            self.check = replace(completion.check, sentences=sentences)
+            if len(sentences) < len(completion.check.sentences):
+                delta.notes.append("The check counts a tool call or reasoning, but lists only the content.")
         return delta
 
     def _read_text(self, piece: Piece, delta: ChoiceDelta) -> None:
@@ -86,14 +97,14 @@ class ChoiceReader:
         if self._logprobs:
             self._logprobs.match(text)
 
-    def _placed(self, citations: Sequence[Citation]) -> Iterator[Citation]:
+    def _placed(self, sentences: Sequence[S]) -> Iterator[S]:
         """An echo, and a parser that takes text out, move the sentences from where the library found them."""
         end = self._echo_length
-        for citation in citations:
-            start = self._content.find(citation.text, end)
+        for sentence in sentences:
+            start = self._content.find(sentence.text, end)
             if start >= 0:
-                end = start + len(citation.text)
-                yield replace(citation, start=start, end=end)
+                end = start + len(sentence.text)
+                yield replace(sentence, start=start, end=end)
 
 
 class ParsingReader(ChoiceReader):

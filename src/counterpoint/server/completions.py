@@ -66,7 +66,7 @@ class CompletionHandler(Handler[CompletionBody]):
         method = service.catalog.choose(body.model, body.method)
         options = decoding_options(body, method.method, service.settings)
         options.pop("chat_template_kwargs", None)
-        documents, self._notes = read_documents(body, service.settings)
+        documents, self._notes = read_documents(body.documents or [], service.settings)
         _check_supported(body, documents)
 
         texts = [self._prompt_text(prompt) for prompt in body.prompts]

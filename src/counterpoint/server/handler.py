@@ -112,6 +112,10 @@ class Handler(ABC, Generic[B]):
             report["gate_rate"] = reader.completion.gate_rate
         if delta.finish_reason and reader.citations is not None:
             report["citations"] = [asdict(citation) for citation in reader.citations]
+        if delta.finish_reason and reader.check:
+            report["check"] = reader.check.to_dict()
+        if delta.finish_reason and reader.completion and reader.completion.answerable is not None:
+            report |= {"abstained": reader.completion.abstained, "answerable": reader.completion.answerable}
         if choice.options.trace:
             report["trace"] = [asdict(step) for step in delta.trace]
         return report

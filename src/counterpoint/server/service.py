@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
-from counterpoint.completion import Piece
+from counterpoint.completion import Check, Piece
 from counterpoint.errors import GenerationError
 from counterpoint.llm import LLM
 from counterpoint.methods import Method
@@ -16,7 +16,7 @@ from counterpoint.output.detokenizer import TokenTexts
 from counterpoint.output.stream import AsyncStream
 from counterpoint.prompts.context import RequestContext
 from counterpoint.prompts.inline import STOCK_DELIMITERS
-from counterpoint.request import PRIVATE, Request, TokenPrompt
+from counterpoint.request import PRIVATE, CheckRequest, Request, TokenPrompt
 from counterpoint.sampling.grammar import Grammars
 from counterpoint.server.catalog import Catalog, MethodChoice
 from counterpoint.server.errors import ApiError, as_api_error, check_limit, log_failure, logger
@@ -105,6 +105,8 @@ class Service:
     def __init__(self, llm: LLM, settings: ServerSettings) -> None:
         self.llm, self.settings = llm, settings
         self.catalog = Catalog(llm, settings)
+        if settings.checking:
+            llm.check("", **settings.checking)  # loads a probe and a verifier now, or says why it cannot
         self.token_texts = TokenTexts(llm.tokenizer)
         self.grammars = Grammars(llm.tokenizer, llm.info.vocabulary_size, llm.info.eos)
         self.tool_format = ToolFormat(llm.tokenizer, llm.info, self.grammars)
@@ -116,7 +118,7 @@ class Service:
         self._capacity = llm.max_batch + settings.limits.max_queue
         self._unfinished = 0
         self._model_runs = True
-        self._probe: asyncio.Task[None] | None = None
+        self._trial_run: asyncio.Task[None] | None = None
 
     @property
     def healthy(self) -> bool:
@@ -145,13 +147,11 @@ class Service:
 
         With no `context_source`, context is looked for inside the request's messages or prompt.
         """
-        if cache_salt is None and not self.settings.share_prefixes:
-            cache_salt = PRIVATE
         if context_source is None and not isinstance(request.prompt, TokenPrompt):
             request = replace(request, context_between=list(self._context_sources), context_in_tools=True)
             context_source = self._source_of_passages(request)
         method = choice.to_run(has_context=context_source is not None)
-        request = replace(request, method=self.catalog.resolve(method), cache_salt=cache_salt)
+        request = replace(request, method=self.catalog.resolve(method), cache_salt=self._salt(cache_salt))
         return ServedPrompt(request, method, context_source, lacked_context=method is not choice.method)
 
     async def start(
@@ -159,13 +159,7 @@ class Service:
     ) -> RunningRequest:
         """Starts `n` choices for each prompt, or none if one is refused. `arrived` is a monotonic time."""
         count = n * len(prompts)
-        if not self.healthy:
-            raise _engine_stopped()
-        if self._unfinished + count > self._capacity:
-            raise ApiError(
-                429, "The queue is full. Try again shortly, or raise --max-queue.", code="queue_full"
-            )
-        self._unfinished += count
+        self._take_places(count)
         choices: list[ServedChoice] = []
         try:
             for prompt in prompts:
@@ -179,6 +173,35 @@ class Service:
         method_name = prompts[0].method.name
         lacked_context = sum(prompt.lacked_context for prompt in prompts)
         return RunningRequest(choices, partial(self._end, log_id, method_name, n, lacked_context, arrived))
+
+    async def check(self, item: CheckRequest, cache_salt: str | None) -> Check:
+        """Checks a given answer. It takes one place in the queue, as a choice does."""
+        self._take_places(1)
+        started, outcome = time.monotonic(), "failed"
+        try:
+            check = await self.llm.acheck(item, cache_salt=self._salt(cache_salt), **self.settings.checking)
+            outcome = "finished"
+            self.metrics.latency.labels("check").observe(time.monotonic() - started)
+            return check
+        except asyncio.CancelledError:
+            outcome = "cancelled"
+            raise
+        finally:
+            self._unfinished -= 1
+            self.metrics.requests.labels("check", "documents", outcome).inc()
+            logger.info(f"check {outcome}: seconds={time.monotonic() - started:.2f}")
+
+    def _salt(self, given: str | None) -> str | None:
+        return PRIVATE if given is None and not self.settings.share_prefixes else given
+
+    def _take_places(self, count: int) -> None:
+        if not self.healthy:
+            raise _engine_stopped()
+        if self._unfinished + count > self._capacity:
+            raise ApiError(
+                429, "The queue is full. Try again shortly, or raise --max-queue.", code="queue_full"
+            )
+        self._unfinished += count
 
     def _source_of_passages(self, request: Request) -> str | None:
         passages = RequestContext(request).passages
@@ -221,8 +244,8 @@ class Service:
             + (" (no context was found, so the context method did not run)" if lacked_context else "")
         )
         model_failed = request.error is not None and request.error.__cause__ is not None
-        if model_failed and self.healthy and (self._probe is None or self._probe.done()):
-            self._probe = asyncio.create_task(self._check_model_runs())
+        if model_failed and self.healthy and (self._trial_run is None or self._trial_run.done()):
+            self._trial_run = asyncio.create_task(self._check_model_runs())
 
     async def _check_model_runs(self) -> None:
         """Tells a request that the model cannot run from a model that can run none, as on a lost GPU."""

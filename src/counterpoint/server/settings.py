@@ -37,6 +37,8 @@ class ServerSettings:
     """What encloses context inside a message, beside the stock delimiters."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Decoding options for requests that do not set them."""
+    checking: Mapping[str, Any] = field(default_factory=dict)
+    """The `probe`, `verifier` and `check_threshold` of every check."""
     share_prefixes: bool = False
     """Whether requests with no `cache_salt` share cached prefixes with each other."""
     api_keys: Sequence[str] = ()

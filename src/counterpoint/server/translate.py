@@ -1,6 +1,7 @@
 """Translates what every route's body holds, the decoding options and the documents, for the library."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from counterpoint.methods import Method
@@ -20,7 +21,7 @@ _BOOKKEEPING_FIELDS = ("id", "metadata")
 def decoding_options(body: RequestBody, method: Method, settings: ServerSettings) -> dict[str, Any]:
     """The body's decoding options over the operator's defaults. Refuses what is over a limit."""
     given = body.model_dump(include=set(DecodingOptions.model_fields), exclude_none=True, by_alias=True)
-    options = {**settings.options, **given}
+    options = {**settings.options, **(settings.checking if given.get("check") else {}), **given}
     # OpenAI's top_p of 0 keeps the best token, and other servers' top_k of -1 keeps all.
     if body.top_p == 0:
         options["top_p"] = 1e-9
@@ -65,9 +66,10 @@ def _option_that_samples(n: int, options: dict[str, Any]) -> str | None:
     return "min_p" if 0 < options.get("min_p", 0) < 1 else None
 
 
-def read_documents(body: RequestBody, settings: ServerSettings) -> tuple[list[str], list[str]]:
-    """The text of each of the body's documents, or none if all are blank, and notes on what was not read."""
-    documents = body.documents or []
+def read_documents(
+    documents: Sequence[str | DocumentObject], settings: ServerSettings
+) -> tuple[list[str], list[str]]:
+    """The text of each of a body's documents, or none if all are blank, and notes on what was not read."""
     check_limit("documents", len(documents), settings.limits.max_documents, "--max-documents")
     texts = []
     unread: dict[str, None] = {}

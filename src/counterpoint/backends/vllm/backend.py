@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class VllmBackend(Backend):
-    """Runs the methods that have at most two branches of one model. It does not score, cite or search."""
+    """Runs the methods that have at most two branches of one model. It does not score, check or search."""
 
     can_score = False
     has_logits_cache = False
@@ -81,6 +81,8 @@ class VllmBackend(Backend):
             raise InputError("vLLM cannot run beams under a method. Use the default backend, or drop beams.")
         if options.cite:
             raise InputError("cite scores the answer, which vLLM cannot do. Use the default backend.")
+        if options.check or options.abstain is not None:
+            raise _cannot_check()
         if not has_spec(method):
             raise InputError(
                 f"vLLM's workers find a method by its name, and {type(method).__name__} is not known by "
@@ -109,6 +111,11 @@ class VllmBackend(Backend):
     def scoring_job(self, planned: ScoringPlan) -> NoReturn:
         """Always raises, because vLLM does not give us the logits of a prompt."""
         raise _cannot_score()
+
+    @property
+    def checker(self) -> NoReturn:
+        """Always raises, because checking needs the logits of given text."""
+        raise _cannot_check()
 
     def runners(self) -> dict[str, RunnerChoice]:
         """The one model, with vLLM as its runner."""
@@ -145,6 +152,10 @@ def _check_method(method: Method, branches: Sequence[Branch]) -> None:
     for need, found in needs.items():
         if found:
             raise InputError(f"{method} needs {need}, which vLLM cannot give it. Use the default backend.")
+
+
+def _cannot_check() -> InputError:
+    return InputError("check and abstain score given text, which vLLM cannot do. Use the default backend.")
 
 
 def _cannot_score() -> InputError:

@@ -48,7 +48,7 @@ class Job(BaseJob[H], ABC):
     def waits_only_on_auxiliary_model(self) -> bool:
         """Whether it needs a second model, such as an amateur, and not the main one."""
         runners = {lane.runner for lane in self.lanes_to_feed()}
-        return bool(runners) and self.lanes[0].runner not in runners
+        return bool(runners and self.lanes) and self.lanes[0].runner not in runners
 
     def advance(self) -> None:
         """Runs the algorithm until it needs the model or the sampler again, or ends."""
@@ -81,6 +81,12 @@ class Job(BaseJob[H], ABC):
         for lane in self.live_lanes:
             lane.release()
 
+    def drop(self, lanes: Iterable[Lane]) -> None:
+        """Frees lanes that it has no further use for."""
+        for lane in lanes:
+            lane.release()
+            self.live_lanes.remove(lane)
+
     def _has_what_it_needs(self) -> bool:
         if self.sample_request is not None:
             return self.sample_request.answered
@@ -90,11 +96,6 @@ class Job(BaseJob[H], ABC):
         forks = extend_all(lanes, tokens, origins)
         self.live_lanes += forks
         return forks
-
-    def _drop(self, lanes: Iterable[Lane]) -> None:
-        for lane in lanes:
-            lane.release()
-            self.live_lanes.remove(lane)
 
 
 AnyJob = Job[Any]

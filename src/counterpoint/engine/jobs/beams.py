@@ -34,7 +34,7 @@ class BeamSearchJob(TextJob):
             yield [lane.ask() for beam in beams for lane in beam.lanes]
             successors = self._extend(beams, finished)
             # The prompt's lanes stay, so that beams can share them again after a preemption.
-            self._drop(lane for beam in beams if beam.lanes is not self.lanes for lane in beam.lanes)
+            self.drop(lane for beam in beams if beam.lanes is not self.lanes for lane in beam.lanes)
             beams = successors
         best = finished[0][1]
         self._publish(best.whole(), best)

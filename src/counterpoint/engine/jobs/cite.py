@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from counterpoint.completion import Citation, Completion
-from counterpoint.engine.jobs.score import ROUND_POSITIONS
+from counterpoint.engine.jobs.score import read_text
 from counterpoint.engine.lane import Lane
-from counterpoint.engine.prefix_cache import common_length
 from counterpoint.errors import GenerationError
 from counterpoint.methods.apply import LOWEST_LOGPROB
 from counterpoint.output.detokenizer import Detokenizer
 from counterpoint.output.reasoning import ReasoningSplitter
 from counterpoint.output.spec import GenerationSpec
+from counterpoint.runners.base import Output
 from counterpoint.sentences import sentence_spans
 
 
@@ -46,8 +46,8 @@ def cite(
     citations = []
     for (start, end), (on_context, *on_spans) in zip(sentences, table.tolist(), strict=True):
         pairs = zip(omitted.spans, on_spans, strict=True)
-        needed = [replace(span, dependence=drop) for span, drop in pairs if drop >= threshold]
-        sources = tuple(sorted(needed, key=lambda span: -span.dependence))
+        strongest_first = sorted(pairs, key=lambda pair: -pair[1])
+        sources = tuple(replace(span, dependence=drop) for span, drop in strongest_first if drop >= threshold)
         uses_context = bool(sources) or on_context >= threshold
         citations.append(Citation(start, end, completion.text[start:end], sources, on_context, uses_context))
     return citations
@@ -60,16 +60,12 @@ def _read_answer(
     if spec.model.has_encoder:
         lane.release()
         lane.source, prompt = prompt, spec.model.decoder_start
-    logprobs = []
-    for start in range(0, len(answer), ROUND_POSITIONS):
-        targets = answer[start : start + ROUND_POSITIONS]
-        tokens = [*prompt, *answer[: start + len(targets) - 1]]
-        lane.truncate(common_length(lane.tokens, tokens))
-        lane.tokens = tokens
-        yield [lane.ask(len(targets))]
-        rows = lane.take().logits.float().log_softmax(-1).clamp_min(LOWEST_LOGPROB)
-        logprobs.append(rows[range(len(targets)), targets].cpu())
-    return torch.cat(logprobs)
+    return (yield from read_text(lane, prompt, answer, _logprobs))
+
+
+def _logprobs(output: Output, targets: Tensor) -> Tensor:
+    rows = output.logits.float().log_softmax(-1).clamp_min(LOWEST_LOGPROB)
+    return rows.gather(-1, targets[:, None])[:, 0]
 
 
 def _sentence_membership(

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from counterpoint.completion import Score
 from counterpoint.engine.jobs.base import Job, Steps
 from counterpoint.engine.lane import Lane
+from counterpoint.engine.prefix_cache import common_length
 from counterpoint.methods import Opening
 from counterpoint.methods.apply import LOWEST_LOGPROB, Verdict, apply_method, no_finite_score
 from counterpoint.methods.maths import confidence
@@ -38,6 +39,31 @@ class Continuation:
     confidences: list[float] = field(default_factory=list)
     state: Any = None
     lanes: list[Lane] = field(default_factory=list)
+
+
+def read_text(
+    lane: Lane,
+    prompt: Sequence[int],
+    text: Sequence[int],
+    measure: Callable[[Output, Tensor], Tensor],
+    *,
+    hidden: bool = False,
+) -> Generator[Sequence[Lane], None, Tensor]:
+    """Reads one text after a prompt, from inside any job. The lane keeps what it has of the prompt.
+
+    `measure` gets the outputs that predict some of the text's tokens, and those tokens, and returns a row for
+    each. Only those rows are kept, and they are returned in order. `hidden` also asks for hidden states.
+    """
+    rows = []
+    for start in range(0, len(text), ROUND_POSITIONS):
+        targets = text[start : start + ROUND_POSITIONS]
+        tokens = [*prompt, *text[: start + len(targets) - 1]]
+        lane.truncate(common_length(lane.tokens, tokens))
+        lane.tokens = tokens
+        yield [lane.ask(len(targets), len(targets) if hidden else 0)]
+        output = lane.take()
+        rows.append(measure(output, torch.tensor(targets, device=output.logits.device)).cpu())
+    return torch.cat(rows)
 
 
 class ScoreJob(Job[OutputHandle[list[Score]]]):
@@ -76,7 +102,7 @@ class ScoreJob(Job[OutputHandle[list[Score]]]):
             for item, count in batch:
                 self._score(item, [lane.take() for lane in item.lanes], count)
                 if item.scored == len(item.tokens):
-                    self._drop(item.lanes)
+                    self.drop(item.lanes)
                 else:
                     queue.appendleft(item)
         self.output.result = [

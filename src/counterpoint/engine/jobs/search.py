@@ -41,7 +41,7 @@ class SearchJob(TextJob):
                 effect = float(choice.token != choice.trace.plain_token_id)
                 choice = replace(choice, trace=replace(choice.trace, effect=effect))
             self._publish(transcript.add(choice), transcript)
-            self._drop([lane, *trials[:winner], *trials[winner + 1 :]])
+            self.drop([lane, *trials[:winner], *trials[winner + 1 :]])
             lane, output = trials[winner], outputs[winner]
             lane.origin = None
             history = torch.cat([history, hidden[winner : winner + 1].float()])

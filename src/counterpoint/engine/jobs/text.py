@@ -1,15 +1,15 @@
 """What the jobs that write text have in common: generation, beam search and contrastive search."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from counterpoint.completion import Completion, Piece
-from counterpoint.engine.jobs.base import Job, Steps
+from counterpoint.engine.jobs.base import Job, Need, Steps
 from counterpoint.engine.jobs.cite import cite
 from counterpoint.engine.lane import Lane
 from counterpoint.methods import Opening
@@ -21,30 +21,49 @@ from counterpoint.sampling.sampler import Sampler
 from counterpoint.sampling.trace import ScoredPosition, record_choice
 
 
+class Reviewer(Protocol):
+    """Work that a job does around its answer, on lanes of the same job. `checking/` has the one there is."""
+
+    def declined(self, job: "TextJob") -> Completion | None:
+        """Returns a completion to give in place of the model's answer, or `None` to let the model write."""
+
+    def reviewed(self, job: "TextJob", completion: Completion) -> Generator[Need, None, Completion]:
+        """Returns the completion with what the review has found."""
+
+
 class TextJob(Job[TextHandle]):
-    """Writes an answer, and then cites it if the request asks for that."""
+    """Writes an answer, and then cites and reviews it if the request asks for that."""
 
     def __init__(self, lanes: Sequence[Lane], output: TextHandle, sampler: Sampler) -> None:
         super().__init__(lanes, output)
         self.spec = output.spec
         self.sampler = sampler
         self._prompt_lengths = [len(lane.tokens) for lane in lanes]
-        self._awaiting_citations: tuple[Piece, Completion] | None = None
+        self.reviewer: Reviewer | None = None
+        self._held_back: tuple[Piece, Completion] | None = None
 
     @abstractmethod
     def _write(self) -> Steps:
         """Writes the answer, and leaves a lane of the main branch first among `live_lanes`."""
 
     def steps(self) -> Steps:
-        """Writes the answer. If it is to be cited, its last piece waits for the citations."""
+        """Writes the answer. If it has a reviewer, its last piece waits for the review."""
+        if self.reviewer is None:
+            yield from self._write()
+            return
+        if declined := self.reviewer.declined(self):
+            self.output.publish(Piece(declined.text), declined)
+            return
         yield from self._write()
-        if self._awaiting_citations:
-            last_piece, completion = self._awaiting_citations
+        assert self._held_back is not None
+        last_piece, completion = self._held_back
+        if self.spec.omissions:
             citations = yield from cite(self._lane_for_citing(), self.spec, completion)
-            self.output.publish(last_piece, replace(completion, citations=citations))
+            completion = replace(completion, citations=citations)
+        self.output.publish(last_piece, (yield from self.reviewer.reviewed(self, completion)))
 
     def _lane_for_citing(self) -> Lane:
-        self._drop(self.live_lanes[1:])
+        self.drop(self.live_lanes[1:])
         lane = self.live_lanes[0]
         if lane.runner.forks_freely:
             # A fork, so that the prompt's cache stays for the next question unless its room is needed.
@@ -55,8 +74,8 @@ class TextJob(Job[TextHandle]):
 
     def _publish(self, piece: Piece, transcript: Transcript) -> None:
         completion = transcript.completion()
-        if completion and self.spec.omissions:
-            self._awaiting_citations = piece, completion
+        if completion and self.reviewer:
+            self._held_back = piece, completion
         else:
             self.output.publish(piece, completion)
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import regex
 
 from counterpoint.batch.progress import with_progress
+from counterpoint.checking.words import UNSPACED
 from counterpoint.datasets.rows import Row
 from counterpoint.errors import InputError
 from counterpoint.evaluation.builders.rows import Built
 from counterpoint.evaluation.measures.squad import squad_normalise
-from counterpoint.evaluation.measures.tools import UNSPACED
 from counterpoint.request import Request
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from babel.numbers import get_decimal_symbol
 
+from counterpoint.checking.declining import declines
 from counterpoint.datasets.rows import Row
 from counterpoint.evaluation.measures import squad
-from counterpoint.evaluation.measures.declining import declines
 from counterpoint.evaluation.measures.tools import Tools
 from counterpoint.evaluation.measures.words import find_locale, words
 from counterpoint.evaluation.runs import Metric, Prediction, SystemRun
@@ -19,8 +19,8 @@ SUBSTRING = Metric("substring", "substring match")
 SQUAD_EXACT = Metric("squad_exact", "SQuAD exact")
 SQUAD_F1 = Metric("squad_f1", "SQuAD F1")
 KEPT_ORIGINAL = Metric("kept_original", "kept the original answer", better=0, diagnostic=True)
-DECLINED = Metric("declined", "declined where there is no answer")
-DECLINED_WRONGLY = Metric("declined_wrongly", "declined where there is one", better=-1, diagnostic=True)
+ANSWERED_WRONGLY = Metric("answered_wrongly", "answered where there is no answer", better=-1)
+DECLINED_WRONGLY = Metric("declined_wrongly", "declined where there is one", better=-1)
 
 RowScore = Callable[[Row, Prediction], float | None]
 
@@ -112,8 +112,8 @@ def _kept_original(row: Row, prediction: Prediction) -> float | None:
     return any(contains(prediction["text"], original, row.language) for original in originals)
 
 
-def _declined(row: Row, prediction: Prediction) -> float | None:
-    return _declines(prediction) if row.unanswerable else None
+def _answered_wrongly(row: Row, prediction: Prediction) -> float | None:
+    return not _declines(prediction) if row.unanswerable else None
 
 
 def _declined_wrongly(row: Row, prediction: Prediction) -> float | None:
@@ -122,12 +122,13 @@ def _declined_wrongly(row: Row, prediction: Prediction) -> float | None:
 
 def match(runs: Sequence[SystemRun], tools: Tools) -> None:
     """Adds `match`, `exact` and `f1`, and the figures on swapped contexts and declining where they apply."""
+    may_abstain = any(run.system.options.get("abstain") is not None for run in runs)
     for run in runs:
         for metric in (MATCH, EXACT, F1):
             run.add_each(metric, SCORES[metric.name])
         run.add_each(KEPT_ORIGINAL, _kept_original)
-        if any(row.unanswerable for row in run.dataset.rows):
-            run.add_each(DECLINED, _declined)
+        if may_abstain or any(row.unanswerable for row in run.dataset.rows):
+            run.add_each(ANSWERED_WRONGLY, _answered_wrongly)
             run.add_each(DECLINED_WRONGLY, _declined_wrongly)
 
 

@@ -52,7 +52,7 @@ def _add_over_steps(
     run: SystemRun, metric: Metric, key: str, reduce: Callable[[Sequence[Any]], float]
 ) -> None:
     def score(row: Row, prediction: Prediction) -> float | None:
-        if prediction.get("without_context"):
+        if prediction.get("without_context") or prediction.get("abstained"):
             return None
         return reduce([step[key] for step in prediction["trace"]])
 

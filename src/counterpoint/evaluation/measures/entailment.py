@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from statistics import fmean
-from typing import Any
 
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from counterpoint.checking.verifiers import has_unnamed_labels, support_label, token_chunks
 from counterpoint.errors import InputError
 from counterpoint.evaluation.measures.scorer_models import load_scorer, scorer_identity
 from counterpoint.evaluation.measures.tools import Inputs, Tools, all_inputs, source, units
@@ -19,7 +19,6 @@ CHUNK_TOKENS = 350
 OVERLAP_TOKENS = 50
 MAX_TOKENS = 512
 CLOSEST_SENTENCES = 3
-SUPPORT_LABELS = ("entailment", "entailed", "supported", "consistent")
 
 
 def entailment(runs: Sequence[SystemRun], tools: Tools) -> None:
@@ -48,11 +47,13 @@ def _support(pairs: list[Inputs], tools: Tools) -> Iterator[float]:
     tokenizer = load_scorer(name, AutoTokenizer.from_pretrained)
     model = load_scorer(name, AutoModelForSequenceClassification.from_pretrained, dtype=torch.float32)
     model.to(tools.device).eval()
-    label = support_label(name, model.config.label2id)
+    label = entailment_label(name, model.config.label2id)
     limit = min(tokenizer.model_max_length, model.config.max_position_embeddings, MAX_TOKENS)
     for text, claim in pairs:
         best = 0.0
-        chunks = _chunks(tokenizer, text, limit * CHUNK_TOKENS // MAX_TOKENS)
+        size = limit * CHUNK_TOKENS // MAX_TOKENS
+        places = token_chunks(tokenizer, text, size, size * OVERLAP_TOKENS // CHUNK_TOKENS)
+        chunks = [text[start:end] for start, end in places]
         for part in dict.fromkeys([*chunks, *_closest(text, claim)]):
             inputs = tokenizer(part, claim, truncation=True, max_length=limit, return_tensors="pt")
             with torch.inference_mode():
@@ -73,22 +74,12 @@ def _closest(text: str, claim: str) -> list[str]:
     return [*closest, " ".join(closest)] if closest else []
 
 
-def support_label(name: str, labels: dict[str, int]) -> int:
+def entailment_label(name: str, labels: dict[str, int]) -> int:
     """Return the index of the label that means "supported", among the `label2id` of the model `name`."""
-    known = {label.lower(): int(index) for label, index in labels.items()}
-    for label in SUPPORT_LABELS:
-        if label in known:
-            return known[label]
+    label = support_label(labels)
+    if label is not None:
+        return label
     # MiniCheck's checkpoints have two unnamed labels, of which the second means supported.
-    if known.keys() in ({"0", "1"}, {"label_0", "label_1"}) and "minicheck" in name.lower():
+    if has_unnamed_labels(labels) and "minicheck" in name.lower():
         return 1
     raise InputError(f"{name} has no label for entailment among {', '.join(labels)}. Choose an NLI model.")
-
-
-def _chunks(tokenizer: Any, text: str, size: int) -> Iterator[str]:
-    """Overlapping parts of the text, of `size` tokens each."""
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    spans = encoded["offset_mapping"]
-    overlap = size * OVERLAP_TOKENS // CHUNK_TOKENS
-    for start in range(0, max(len(spans) - overlap, min(len(spans), 1)), size - overlap):
-        yield text[spans[start][0] : spans[start : start + size][-1][1]]

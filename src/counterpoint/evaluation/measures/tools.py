@@ -10,13 +10,13 @@ import regex
 
 from counterpoint.batch.identity import digest
 from counterpoint.batch.progress import with_progress
+from counterpoint.checking.words import UNSPACED
 from counterpoint.datasets.output import Journal
 from counterpoint.datasets.rows import Row
 from counterpoint.evaluation.config import Scorers
 from counterpoint.evaluation.runs import SystemRun
 from counterpoint.prompts.context import RequestContext
 
-UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _CHARACTER_OR_WORD = regex.compile(rf"[{UNSPACED}\p{{Hangul}}]|[^\s{UNSPACED}\p{{Hangul}}]+")
 
 Inputs = tuple[str, ...]

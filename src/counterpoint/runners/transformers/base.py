@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -36,7 +37,10 @@ class TransformersRunner(Runner):
             return Output(logits)
         head = self.module.get_output_embeddings()
         exits = tuple(head(states[layer][0, end - feed.logits : end]) for layer in feed.exits)
-        return Output(logits, exits, states[-1][0, end - feed.hidden : end] if feed.hidden else None)
+        if not feed.hidden:
+            return Output(logits, exits)
+        hidden = [states[layer][0, end - feed.hidden : end].to(logits.device) for layer in feed.hidden_layers]
+        return Output(logits, exits, torch.cat(hidden, dim=-1))
 
 
 def _rope_switch(module: PreTrainedModel) -> float:

@@ -16,7 +16,7 @@ from counterpoint.models.describe import describe_model, no_tokenizer
 from counterpoint.models.hub import locate
 from counterpoint.models.info import Origin
 from counterpoint.models.loading import LoadSettings, load_model, load_tokenizer
-from counterpoint.models.matrices import matrix_digests
+from counterpoint.models.matrices import fingerprint, matrix_digests, parameter_digests
 from counterpoint.models.served_adapter import Unadapted, adapter_layers, unwrap_peft
 from counterpoint.runners.model import RunnerModel
 from counterpoint.runners.transformers.adapter import Adapter
@@ -105,6 +105,10 @@ class TransformersModel(RunnerModel):
     def digests(self) -> dict[str, str] | None:
         """A fingerprint of each matrix as it was loaded, or `None` if they are quantised or adapted."""
         return self._digests
+
+    def fingerprint(self) -> str:
+        """A hash of the matrices' digests, or of every parameter's if they are quantised or adapted."""
+        return fingerprint(self._digests or parameter_digests(self.module))
 
     def extract_adapter(self, wanted: ExtractedFrom) -> Path:
         """The folder of the adapter towards a base, extracted on first use."""

@@ -4,16 +4,18 @@ import { element } from "./tokens.js";
 
 const QUOTED_CHARACTERS = 160;
 
-function sourceItem({ document, text, dependence }) {
+export function sourceItem({ document, text, dependence }) {
   const characters = [...text];
   const quoted = characters.slice(0, QUOTED_CHARACTERS).join("") + (characters[QUOTED_CHARACTERS] ? "…" : "");
-  return element("li", {}, `Document ${document + 1} (${dependence.toFixed(1)} nats): `, element("q", { dir: "auto" }, quoted));
+  const strength = dependence === null ? "" : ` (${dependence.toFixed(1)} nats)`;
+  return element("li", {}, `Document ${document + 1}${strength}: `, element("q", { dir: "auto" }, quoted));
 }
 
 export function citationList(citations) {
-  const items = citations.map(({ text, sources, uses_context }) => {
-    const none = uses_context ? "The documents together, but no single source." : "No source.";
+  const items = citations.map(({ text, sources, uses_context, evidence }) => {
+    const none = uses_context ? "The documents together, but no single source." : "It depends on no source.";
     const lines = sources.length ? sources.map(sourceItem) : [element("li", {}, none)];
+    if (!sources.length) lines.push(...evidence.map(sourceItem));
     return element("li", {}, element("span", { dir: "auto" }, text), element("ul", { className: "quiet" }, ...lines));
   });
   return element("ol", { className: "citations", ariaLabel: "What each sentence depends on" }, ...items);

@@ -1,5 +1,6 @@
 // Sends the form to the server, once for each method, and shows the answers as they stream in.
 
+import { checkList } from "./check.js";
 import { citationList } from "./citations.js";
 import { keepDrafts, showExample } from "./drafts.js";
 import { examples } from "./examples.js";
@@ -57,7 +58,8 @@ function requestFor(method) {
     ? ["v1/chat/completions", { messages: [{ role: "user", content: question }] }]
     : ["v1/completions", { prompt: `Question: ${question}\nAnswer:`, stop: "\nQuestion:" }];
   const options = { method, max_tokens: byId("length").valueAsNumber, cite: byId("cite").value || undefined };
-  return { path, body: { model: model.id, ...asked, documents, ...options } };
+  const trust = { check: byId("check").checked || undefined, abstain: byId("abstain").checked || undefined };
+  return { path, body: { model: model.id, ...asked, documents, ...options, ...trust } };
 }
 
 function showRequest() {
@@ -114,7 +116,13 @@ async function answer(method, signal) {
         if (!told.has(text)) notes.append(element("li", {}, text));
         told.add(text);
       }
-      if (chunk.counterpoint.citations) note.before(citationList(chunk.counterpoint.citations));
+      const { citations, check, abstained, answerable } = chunk.counterpoint;
+      if (abstained) {
+        list.textContent = chunk.choices[0].delta?.content ?? chunk.choices[0].text;
+        note.textContent = `Declined. The chance that the documents answer this is ${Math.round(100 * answerable)}%.`;
+      }
+      if (citations) note.before(citationList(citations));
+      if (check) note.before(checkList(check));
     }
   } catch (error) {
     const stopped = { textContent: "Stopped." };

@@ -1,0 +1,76 @@
+"""How likely it is that the documents answer a question, from the words that the two share.
+
+The weights are a logistic regression, which `benchmarks/checking.py` fits. docs/results.md has the method.
+"""
+
+import math
+from itertools import combinations_with_replacement
+
+from counterpoint.checking.overlap import NEARBY_SENTENCES
+from counterpoint.checking.sources import DocumentIndex
+from counterpoint.checking.words import find_words
+from counterpoint.errors import InputError
+from counterpoint.prompts.context import RequestContext
+from counterpoint.request import Request
+from counterpoint.sentences import sentences
+
+DECLINING_TEXT = "The documents do not answer this question."
+# An answer often joins two sentences. The best pair is looked for among this many.
+PAIRED_SENTENCES = 8
+# Where a question has names and this many documents have different titles, one title is usually in the
+# question to about this share. Otherwise titles, such as "Chapter 2", count for nothing.
+LEAST_TITLES, USUAL_TITLE_SHARE = 3, 0.75
+
+BIAS = -2.83
+WEIGHTS = {"covered": 6.72, "names_found": 1.39, "title_asked": 4.03}
+
+
+def question_of(request: Request) -> str:
+    """Return what a request asks. Raises `InputError` if it asks nothing, as a summary does."""
+    if request.question:
+        return request.question
+    source = RequestContext(request)
+    asked = [
+        (turn["content"], whole["content"])
+        for turn, whole in zip(source.turns_with(""), source.turns, strict=False)
+        if turn["role"] == "user"
+    ]
+    question, whole_turn = asked[-1] if asked else ("", "")
+    if question != whole_turn:
+        # A framework has put instructions around the documents, and those are no part of the question.
+        marked = [
+            sentence for sentence in sentences(question) if sentence.endswith(("?", "\uff1f", "\u061f"))
+        ]
+        question = "".join(marked[-1:])
+    if not question.strip():
+        raise InputError(
+            "abstain needs a question, and this request has none that can be told from its documents. Give a "
+            "question or messages, with the documents apart."
+        )
+    return str(question)
+
+
+def answerable_signals(index: DocumentIndex, question: str) -> dict[str, float]:
+    """Return the value of each signal in `WEIGHTS`."""
+    words = find_words(question)
+    stems = {word.stem for word in words if word.has_content}
+    nearby = index.closest(words, NEARBY_SENTENCES)
+    pairs = combinations_with_replacement(nearby[:PAIRED_SENTENCES], 2)
+    most_shared = max((len(stems & (one.stems | two.stems)) for one, two in pairs), default=0)
+    names = [word for word in words[1:] if word.is_number or (word.is_capitalised and word.has_content)]
+    titles = {sentence.stems for sentence in index.sentences if sentence.is_title}
+    title_asked = max((len(title & stems) / len(title) for title in titles), default=0.0)
+    return {
+        # A follow-up such as "Why?" has no words to look for, so nothing speaks against it.
+        "covered": most_shared / len(stems) if stems else 1.0,
+        "names_found": all(any(name.stem in sentence.stems for sentence in nearby) for name in names),
+        "title_asked": title_asked - USUAL_TITLE_SHARE if names and len(titles) >= LEAST_TITLES else 0.0,
+    }
+
+
+def answerable(index: DocumentIndex, question: str) -> float:
+    """Return the probability that the documents answer the question. With no documents it is 0."""
+    if not index.sentences:
+        return 0.0
+    signals = answerable_signals(index, question)
+    return 1 / (1 + math.exp(-BIAS - math.fsum(WEIGHTS[name] * value for name, value in signals.items())))

@@ -1,0 +1,85 @@
+"""Tells the sentences that claim something from greetings, refusals and questions back to the user.
+
+A sentence that is passed over here counts as supported, so each rule is narrow, and a doubt makes it a claim.
+"""
+
+from collections.abc import Container
+
+import regex
+
+from counterpoint.checking.declining import declines
+from counterpoint.checking.words import Word, find_words
+
+_COURTESIES = (
+    r"(hello|hi|hey|greetings|welcome|good (morning|afternoon|evening|day)|(good)?bye)( there| everyone)?",
+    r"sure( thing)?|certainly|of course|ok(ay)?|alright|no problem|my pleasure|good luck|enjoy",
+    r"(thanks|thank you)( (so|very) much)?( for (asking|(the|your) \w+|reaching out|waiting))?",
+    r"you( a|')re (very )?welcome|(that( i|')s a )?(great|good) question|have a (nice|great|good) day",
+    r"(i( a|')m )?(so |very )?sorry|(i|we) apologi[sz]e( for (the|any) \w+)?",
+    r"(i('d| would|'ll| will) be |i( a|')m )?(happy|glad) to (help|assist)( you)?( with that)?",
+    r"(i )?hope (this|that|it) (\w+ )?(helps|is helpful)( you)?",
+    r"(please )?(let me know|feel free to (ask|reach out)|do not hesitate to ask)"
+    r"( if you (have|need)( \w+){1,7})?",
+    r"if you (have|need)( \w+){1,4}",
+    r"hallo|guten (tag|morgen|abend)|danke( schön)?|vielen dank|gern(e| geschehen)?|natürlich",
+    r"hola|buen[oa]s (días|tardes)|(muchas )?gracias|de nada|claro|por supuesto|olá|obrigad[oa]",
+    r"bonjour|bonsoir|salut|merci( beaucoup)?|bien sûr|ciao|buongiorno|grazie|здравствуйте|привет|спасибо",
+    r"[你您]好|谢谢|不客气|好的|こんにちは|ありがとう(ございます)?|안녕하세요|감사합니다|مرحبا|شكرا",
+)
+_COURTESY = regex.compile(rf"\W*(?:(?:{'|'.join(_COURTESIES)})\W*)+")
+# It only announces what follows, as "Here is a summary of the article:" does.
+_LEAD_IN = regex.compile(
+    r"(\w+( thing)?\W+)?((based on|according to) the( \w+){1,4}, )?here('s| is| are) [^,;:]*:"
+)
+_ASKS_THE_USER = regex.compile(
+    r"\W*((how|what) (else )?(can|may) i|how are you|(can|could|would) you|do you (have|need|want|mean)"
+    r"|is there anything|anything else)\b[^,;:]*\?\W*"
+)
+# A refusal speaks of the speaker or the documents. "The police could not find him" is a claim.
+_SPEAKER_OR_SOURCE = regex.compile(
+    r"\b(i|answer\w*|question|texts?|context|documents?|passages?|references?|sources?|articles?|information"
+    r"|ich|frage|\w*dokument\w*|\w*text\w*|informa\w+|je|sé|sei|puedo|posso|ik|я|знаю|могу)\b"
+    r"|我|文[档檔中書]|信息|問題|问题|答|문서|정보|أعرف|أعلم|الإجابة|معلومات"
+)
+_SHORT_REFUSAL_CHARACTERS = 16
+# What follows one of these may be a claim, as in "I do not know, but it is probably Paris".
+_TURN = regex.compile(
+    r"\b(but|however|although|though|yet|instead|only|except|because|probably|likely|perhaps|maybe|aber|jedoch"
+    r"|sondern|pero|mais|mas|maar|но|لكن\w*)\b|[;\uff1b:\u2014]|,\s+(and|it|he|she|they|which|who|so)\b|但|不过|しかし|が、|지만"
+)
+_APOLOGY = regex.compile(r"\W*((i( a|')m )?sorry|(i|we) apologi[sz]e|however|unfortunately)\W+(but )?")
+# It points at a document or numbers a step, so no document need hold its words.
+_POINTER = regex.compile(
+    r"\b(?:passages?|documents?|doc|sources?|references?|ref|step)\.? ?#?\d\d?"
+    r"(?:(?::|, ?|,? and )\d\d?)*\b(?![.,]?\d)"
+    r"|\[\d\d?(?:, ?\d\d?)*\]",
+    regex.IGNORECASE,
+)
+
+
+def claim_words(text: str, start: int, end: int) -> list[Word]:
+    """Return the words of a sentence of `text`, without pointers such as `[2]` and `passage 2`."""
+    pointers = [range(*found.span()) for found in _POINTER.finditer(text, start, end)]
+    words = find_words(text, start, end)
+    return [word for word in words if not any(word.start in pointer for pointer in pointers)]
+
+
+def is_claim(sentence: str, known_stems: Container[str]) -> bool:
+    """Whether the sentence says something that the documents could support.
+
+    `known_stems` are those of the documents and the question.
+    """
+    text = " ".join(sentence.casefold().replace("\u2019", "'").split())
+    words = claim_words(regex.sub(r"\d+ words", "words", sentence), 0, len(sentence))
+    if not any(word.form not in ("ref", "source") for word in words) or _COURTESY.fullmatch(text):
+        return False
+    specifics = [word for word in words[1:] if word.is_number or (word.is_capitalised and word.has_content)]
+    adds_specifics = any(word.stem not in known_stems for word in specifics)
+    if _LEAD_IN.fullmatch(text) or _ASKS_THE_USER.fullmatch(text):
+        return adds_specifics
+
+    apology = _APOLOGY.match(text)
+    text = text[apology.end() :] if apology else text
+    is_about_the_answer = len(text) <= _SHORT_REFUSAL_CHARACTERS or _SPEAKER_OR_SOURCE.search(text)
+    goes_on = _TURN.search(text) or ("," in text and any(word.is_number for word in specifics))
+    return not (declines(text) and is_about_the_answer) or bool(goes_on)
