@@ -85,8 +85,9 @@ def chat_folder(kit, tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("chat"), kit.model, tiny.byte_tokenizer(tiny.CHAT_TEMPLATE))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def browser():
+    """Closed after each module, because Playwright's event loop would keep later tests from `asyncio.run`."""
     from playwright.sync_api import sync_playwright
 
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")

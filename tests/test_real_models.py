@@ -71,11 +71,11 @@ def test_cd_and_the_papers_setting():
     prompt, amateur = llm.tokenizer.encode(text), load("distilbert/distilgpt2")
     expert = ref.view(load("openai-community/gpt2"), prompt)
     method = "cd:amateur=distilbert/distilgpt2"
-    done = llm.generate(prompt=text, method=method, max_tokens=12, logprobs=5)
+    whole_prompt = f"{method},amateur_temperature=1,amateur_window=all"
+    done = llm.generate(prompt=text, method=whole_prompt, max_tokens=12, logprobs=5)
     ref.assert_follows(done, ref.cd(expert, ref.view(amateur, prompt)))
     assert done.token_ids != llm.generate(prompt=text, max_tokens=12).token_ids
 
-    method += ",amateur_temperature=0.5,amateur_window=1"
     beams = llm.generate(prompt=text, method=method, beams=5, min_tokens=5, max_tokens=5)
     assert beams.token_ids == ref.beam_search(ref.cd(expert, ref.view(amateur, prompt[-1:]), 0.1, 0.5), 5, 5)
 

@@ -158,7 +158,8 @@ import psutil
 from scaling import start
 
 def engines():
-    return [child for child in psutil.Process().children() if "EngineCore" in " ".join(child.cmdline())]
+    children = [child.as_dict(["cmdline"], ad_value=[]) for child in psutil.Process().children()]
+    return [child for child in children if "EngineCore" in " ".join(child["cmdline"])]
 
 if __name__ == "__main__":
     with start(sys.argv[1]) as llm:

@@ -119,7 +119,7 @@ def test_a_full_queue_is_refused_and_clients_that_leave_free_it(guarded, stream)
         refused = guarded.post(messages=USER)
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
     eventually(lambda: guarded.metric("requests_total", outcome="cancelled") == cancelled + 3)
-    assert idle(guarded)
+    eventually(lambda: idle(guarded), 10)  # the step in progress ends first
     assert len(guarded.chat(n=3)["choices"]) == 3
 
 
