@@ -239,6 +239,13 @@ def probes(bench: Bench) -> None:
     supports = test.by_check(bench.probe([labelled(row) for row in development]))
     test.show_area(f"A probe from {len(development)} answers", supports)
     test.show_verdicts(supports)
+    # Each fifth of the test half is judged by a probe that learnt from all the other answers.
+    fifths = {group: number % 5 for number, group in enumerate(dict.fromkeys(test.group))}
+    for fifth in range(5):
+        others = [row for row in test.rows if fifths[row["group"]] != fifth]
+        probe = bench.probe([labelled(row) for row in development + others])
+        supports = np.where([fifths[group] == fifth for group in test.group], test.by_check(probe), supports)
+    test.show_area(f"Probes from about {len(development + others)} answers", supports)
     for task in TASKS:
         probe = bench.probe([labelled(row) for row in development if row["task"] != task])
         supports = np.where(test.task == task, test.by_check(probe), supports)
@@ -289,7 +296,7 @@ def sources(bench: Bench) -> None:
 
 
 def abstain(bench: Bench) -> None:
-    """The AUROC of `answerable`, and the two kinds of mistake at the default threshold."""
+    """The AUROC of `answerable`, and the two kinds of mistake at two thresholds."""
     for name in ("hotpot-retrieved", "squad2", "nq", "triviaqa", *OTHER_LANGUAGES):
         asked = questions(bench, name, test=True)
         labels = np.array([has_answer for _, _, has_answer in asked])
@@ -298,14 +305,16 @@ def abstain(bench: Bench) -> None:
             index.share({word.stem for word in find_words(question) if word.has_content}, index.stems)
             for index, question, _ in asked
         ]
-        declined = chances < ABSTAIN_THRESHOLD
         print(
             f"{name}, {len(asked)} rows, {(~labels).sum()} unanswerable: AUROC "
             f"{auroc(chances.tolist(), labels.tolist()):.3f}, "
-            f"word overlap {auroc(shared, labels.tolist()):.3f}, "
-            f"answered wrongly {np.mean(~declined[~labels]):.1%}, "
-            f"declined wrongly {np.mean(declined[labels]):.1%}"
+            f"word overlap {auroc(shared, labels.tolist()):.3f}"
         )
+        for threshold in (ABSTAIN_THRESHOLD, 0.8):
+            print(
+                f"  at {threshold}: answered wrongly {np.mean(chances[~labels] >= threshold):.1%}, "
+                f"declined wrongly {np.mean(chances[labels] < threshold):.1%}"
+            )
 
 
 def cost(bench: Bench) -> None:

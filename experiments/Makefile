@@ -3,7 +3,7 @@ HERE := $(dir $(firstword $(MAKEFILE_LIST)))
 COUNTERPOINT := $(BIN)/counterpoint
 SMALL := HuggingFaceTB/SmolLM2
 CONFIGURED := $(basename $(notdir $(sort $(wildcard $(HERE)*.yaml))))
-TABLES ?= $(CONFIGURED) lgcd-speed auto-speed citations citations-larger tune-context tune-lgcd
+TABLES ?= $(CONFIGURED) lgcd-speed auto-speed citations citations-larger checking tune-context tune-lgcd
 GERMAN := $(filter lgcd-german-%,$(CONFIGURED)) lgcd-adapter lgcd-gate lgcd-speed calibrated-german combined tune-lgcd
 # Without the last results.json, the report holds this table alone. The predictions are kept.
 EVAL = rm -f $*/results.json && $(COUNTERPOINT) eval --config $< --output $* --retry-errors
@@ -85,6 +85,9 @@ citations.done:
 citations-larger.done:
 	$(BIN)/python $(HERE)../benchmarks/citations.py data/nq.jsonl --model $(SMALL)-360M-Instruct --rows 80 \
 		--doubled 0 $(call KEEP,txt)
+
+checking.done:
+	$(BIN)/python $(HERE)../benchmarks/checking.py data checking-readings $(call KEEP,txt)
 
 # The rows after these are those on which `auto` was developed.
 tune-context.done:

@@ -1,4 +1,4 @@
-"""The examples in the README, the walk-through and the usage page print what those pages show.
+"""The examples in the README, the walk-through and the pages on usage and checking print what those pages show.
 
 A `console` block holds commands after `$ `, each followed by its stdout. A `text` block that directly follows
 a `python` block is that block's output. `sh` blocks install or serve, and are not run.
@@ -35,7 +35,7 @@ def run_command(cli, command):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/walkthrough.md", "docs/usage.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/walkthrough.md", "docs/usage.md", "docs/checking.md"])
 def test_the_examples_print_what_the_page_shows(page, cli, capsys, tmp_path, monkeypatch):
     examples = EXAMPLE.findall((ROOT / page).read_text(encoding="utf-8"))
     assert len(examples) > 1

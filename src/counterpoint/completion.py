@@ -143,7 +143,7 @@ class Check:
     notes: tuple[str, ...] = ()
     """What the reader should know, such as that the documents were read in parts."""
     error: str | None = None
-    """Why this answer of a batch could not be checked. It then counts as unsupported."""
+    """Why it could not be checked, in `check_each` or after `generate`. It then counts as unsupported."""
 
     def to_dict(self) -> dict[str, Any]:
         """The same as plain values, ready for JSON."""

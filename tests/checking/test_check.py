@@ -87,6 +87,8 @@ def test_another_spelling_of_a_fact_is_supported(llm, answer):
         "The documents do not say who founded Acme in 1890.",
         "Sure! Here is a summary in 50 words:",
         "I hope this helps! Let me know if you have any other questions.",
+        "Therefore, the answer to the question is:",
+        "Therefore, it is not possible to answer from the passages.",
         "Das weiß ich nicht.",
         "我不知道。",
     ],
@@ -232,6 +234,14 @@ def test_what_truncate_cut_supports_nothing(kit):
         QUESTION, context=context, method=recite(kit.tokenizer, TRUE), truncate=True, check=True
     )
     assert (verdicts(done.check), len(done.notes)) == ([False], 2)
+
+
+def test_an_answer_that_cannot_be_checked_is_kept(kit, llm):
+    fields = {"question": QUESTION, "context": "A mill.", "method": recite(kit.tokenizer, "Wolves")}
+    usage = llm.generate(**fields).usage
+    tight = LLM(kit.folder, device="cpu", max_model_len=usage.prompt_tokens + 6)
+    done = tight.generate(**fields, check=True)
+    assert (done.text, done.check.supported, "no room" in done.check.error) == ("Wolves", False, True)
 
 
 def test_documents_inside_the_messages_are_used(chat_llm):

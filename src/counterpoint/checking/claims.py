@@ -30,6 +30,7 @@ _COURTESY = regex.compile(rf"\W*(?:(?:{'|'.join(_COURTESIES)})\W*)+")
 # It only announces what follows, as "Here is a summary of the article:" does.
 _LEAD_IN = regex.compile(
     r"(\w+( thing)?\W+)?((based on|according to) the( \w+){1,4}, )?here('s| is| are) [^,;:]*:"
+    r"|(\w+, )?(the answer( to (the|your) question)? is|to summari[sz]e|in summary):"
 )
 _ASKS_THE_USER = regex.compile(
     r"\W*((how|what) (else )?(can|may) i|how are you|(can|could|would) you|do you (have|need|want|mean)"
@@ -47,7 +48,9 @@ _TURN = regex.compile(
     r"\b(but|however|although|though|yet|instead|only|except|because|probably|likely|perhaps|maybe|aber|jedoch"
     r"|sondern|pero|mais|mas|maar|но|لكن\w*)\b|[;\uff1b:\u2014]|,\s+(and|it|he|she|they|which|who|so)\b|但|不过|しかし|が、|지만"
 )
-_APOLOGY = regex.compile(r"\W*((i( a|')m )?sorry|(i|we) apologi[sz]e|however|unfortunately)\W+(but )?")
+_APOLOGY = regex.compile(
+    r"\W*((i( a|')m )?sorry|(i|we) apologi[sz]e|however|unfortunately|therefore)\W+(but )?"
+)
 # It points at a document or numbers a step, so no document need hold its words.
 _POINTER = regex.compile(
     r"\b(?:passages?|documents?|doc|sources?|references?|ref|step)\.? ?#?\d\d?"

@@ -18,7 +18,7 @@ FOLDS = 5
 LEAST_OF_EACH_LABEL = 10
 RIDGE_PENALTY = 3.0
 # Made-up faults are commoner and plainer than real ones, so a probe from them has only this much say.
-MADE_UP_WEIGHT = 0.25
+MADE_UP_WEIGHT = 0.1
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from counterpoint.checking.verifiers import Verifier
 from counterpoint.completion import Check, Completion
 from counterpoint.engine.jobs.base import Job, Need, Steps
 from counterpoint.engine.jobs.text import TextJob
+from counterpoint.errors import InputError
 from counterpoint.output.handle import OutputHandle
 
 T = TypeVar("T")
@@ -93,5 +94,10 @@ class AnswerReviewer:
             job.reuses_prefix = True
         else:
             job.release()
-        answer = yield from self.review.read(job, self.review.prepare(completion.text), self.judges.layers)
+        try:
+            prepared = self.review.prepare(completion.text)
+        except InputError as error:
+            # The answer is written, and may have been streamed. It is kept, and counts as unsupported.
+            return replace(completion, check=Check(False, 0.0, [], error=str(error)))
+        answer = yield from self.review.read(job, prepared, self.judges.layers)
         return replace(completion, check=self.judges.check(self.review, answer))

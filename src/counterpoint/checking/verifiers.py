@@ -132,6 +132,9 @@ class SentenceVerifier(Verifier):
 class NliVerifier(SentenceVerifier):
     """An NLI model. It learnt from short premises, so it reads only the sentences closest to the claim."""
 
+    # Fitted for a small NLI model, which calls much that is supported neutral.
+    weights = (1.1, 0.3, 0.9)
+
     def _premises(self, index: DocumentIndex, claim: str) -> list[str]:
         closest = index.closest(find_words(claim), CLOSEST_SENTENCES) or index.sentences[:CLOSEST_SENTENCES]
         in_order = sorted(closest, key=lambda sentence: (sentence.document, sentence.start))

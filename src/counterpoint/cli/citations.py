@@ -30,6 +30,9 @@ def citation_lines(citations: Sequence[Citation], names: Sequence[str]) -> Itera
 
 def check_lines(check: Check, names: Sequence[str]) -> Iterator[str]:
     """The lines to print for a check: each sentence with its verdict and its best source, then a count."""
+    if check.error:
+        yield f"The answer could not be checked. {check.error}"
+        return
     for sentence in check.sentences:
         # Rounded down, so that no sentence is shown at a threshold that it missed.
         percent = math.floor(100 * sentence.support)

@@ -64,7 +64,9 @@ def probe(
         [[name, f"{area:.3f}"] for name, area in areas.items()],
         1,
     )
-    if not made_up and report.with_probe <= report.without_probe:
+    if made_up:
+        warn("Made-up faults are easy to find. Expect little gain on real answers until you label some.")
+    elif report.with_probe <= report.without_probe:
         warn("On these rows the probe did no better than checking without it. Give it more labelled answers.")
     print(f"Use it with --probe {output}", file=sys.stderr)
 

@@ -9,7 +9,8 @@ function sentenceItem({ text, supported, support, sources, is_claim }) {
   return element("li", {}, element(supported ? "span" : "mark", { dir: "auto" }, text), element("ul", { className: "quiet" }, ...details));
 }
 
-export function checkList({ sentences, notes }) {
+export function checkList({ sentences, notes, error }) {
+  if (error) return element("p", { className: "error" }, `The answer could not be checked. ${error}`);
   const list = element("ol", { className: "citations", ariaLabel: "How far each sentence is supported" }, ...sentences.map(sentenceItem));
   return element("div", { className: "check" }, list, ...notes.map((note) => element("p", { className: "quiet" }, note)));
 }
