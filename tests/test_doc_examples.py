@@ -1,4 +1,4 @@
-"""The examples in the README, the walk-through and the pages on usage and checking print what those pages show.
+"""The examples in the README and in three pages of the docs print what those pages show.
 
 A `console` block holds commands after `$ `, each followed by its stdout. A `text` block that directly follows
 a `python` block is that block's output. `sh` blocks install or serve, and are not run.

@@ -53,6 +53,10 @@ def test_each_sentence_gets_a_verdict_its_place_and_its_sources(llm):
         "I do not know, but the mill closed in 1955.",
         "The documents do not say, it closed in 1955.",
         "The police could not find the miller.",
+        "According to the document, the drug is not available.",
+        "The article states that the cause of the fire is not known.",
+        "Officials said there was no information on survivors.",
+        pytest.param("if you have " * 40 + "7 wolves, run %x", id="courtesies"),
         "Here is why Napoleon burned it:",
     ],
 )
@@ -89,6 +93,7 @@ def test_another_spelling_of_a_fact_is_supported(llm, answer):
         "I hope this helps! Let me know if you have any other questions.",
         "Therefore, the answer to the question is:",
         "Therefore, it is not possible to answer from the passages.",
+        "Based on the documents, I cannot answer that.",
         "Das weiß ich nicht.",
         "我不知道。",
     ],

@@ -26,7 +26,8 @@ _COURTESIES = (
     r"bonjour|bonsoir|salut|merci( beaucoup)?|bien sûr|ciao|buongiorno|grazie|здравствуйте|привет|спасибо",
     r"[你您]好|谢谢|不客气|好的|こんにちは|ありがとう(ございます)?|안녕하세요|감사합니다|مرحبا|شكرا",
 )
-_COURTESY = regex.compile(rf"\W*(?:(?:{'|'.join(_COURTESIES)})\W*)+")
+# Possessive, so that a long run of courtesies is not tried again in every other division.
+_COURTESY = regex.compile(rf"\W*+(?:(?:{'|'.join(_COURTESIES)})\W*)++")
 # It only announces what follows, as "Here is a summary of the article:" does.
 _LEAD_IN = regex.compile(
     r"(\w+( thing)?\W+)?((based on|according to) the( \w+){1,4}, )?here('s| is| are) [^,;:]*:"
@@ -42,11 +43,16 @@ _SPEAKER_OR_SOURCE = regex.compile(
     r"|ich|frage|\w*dokument\w*|\w*text\w*|informa\w+|je|sé|sei|puedo|posso|ik|я|знаю|могу)\b"
     r"|我|文[档檔中書]|信息|問題|问题|答|문서|정보|أعرف|أعلم|الإجابة|معلومات"
 )
+# So is "The article says that the drug is not available", although it names the article.
+_ATTRIBUTION = regex.compile(
+    r"(according to|based on)( \w+){1,4},|\w+ (says|states|reports|notes|mentions)\b"
+)
 _SHORT_REFUSAL_CHARACTERS = 16
 # What follows one of these may be a claim, as in "I do not know, but it is probably Paris".
 _TURN = regex.compile(
-    r"\b(but|however|although|though|yet|instead|only|except|because|probably|likely|perhaps|maybe|aber|jedoch"
-    r"|sondern|pero|mais|mas|maar|но|لكن\w*)\b|[;\uff1b:\u2014]|,\s+(and|it|he|she|they|which|who|so)\b|但|不过|しかし|が、|지만"
+    r"\b(but|however|although|though|yet|instead|only|except|because|probably|likely|perhaps|maybe|said"
+    r"|aber|jedoch|sondern|pero|mais|mas|maar|но|لكن\w*)\b|[;\uff1b:\u2014]"
+    r"|,\s+(and|it|he|she|they|which|who|so)\b|但|不过|しかし|が、|지만"
 )
 _APOLOGY = regex.compile(
     r"\W*((i( a|')m )?sorry|(i|we) apologi[sz]e|however|unfortunately|therefore)\W+(but )?"
@@ -83,6 +89,7 @@ def is_claim(sentence: str, known_stems: Container[str]) -> bool:
 
     apology = _APOLOGY.match(text)
     text = text[apology.end() :] if apology else text
-    is_about_the_answer = len(text) <= _SHORT_REFUSAL_CHARACTERS or _SPEAKER_OR_SOURCE.search(text)
+    is_short = len(text) <= _SHORT_REFUSAL_CHARACTERS
+    is_about_the_answer = is_short or _SPEAKER_OR_SOURCE.search(_ATTRIBUTION.sub("", text))
     goes_on = _TURN.search(text) or ("," in text and any(word.is_number for word in specifics))
     return not (declines(text) and is_about_the_answer) or bool(goes_on)

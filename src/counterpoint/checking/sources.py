@@ -20,7 +20,7 @@ SHORTLIST = 64
 NEARLY_AS_RELEVANT = 0.9
 NEW_SHARE = 0.2
 
-# The weights of what a sentence shares with the claim and the question. See benchmarks/checking.py.
+# The weights of what a sentence shares with the claim and the question, fitted on HotpotQA's evidence.
 STEMS_WEIGHT, FORMS_WEIGHT, PAIRS_WEIGHT, QUESTION_WEIGHT, TITLE_WEIGHT = 2.5, 3.3, 3.4, 5.6, 2.2
 # A claim with more words than this says more of its own, so the question counts for less.
 SHORT_CLAIM = 3
