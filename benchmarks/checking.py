@@ -277,7 +277,8 @@ def verifier(bench: Bench) -> None:
 
 def sources(bench: Bench) -> None:
     """How often the first source of "The answer is X." is an evidence sentence."""
-    ours, theirs = [], []
+    ours: list[bool] = []
+    theirs: list[bool] = []
     for row in Source(bench.data / "hotpot-retrieved.jsonl"):
         if row.answers and is_test(row.id):
             index, gold = DocumentIndex(dict(enumerate(row.context))), gold_evidence(row)

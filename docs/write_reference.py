@@ -84,7 +84,8 @@ def allowed_by(field: FieldInfo) -> str:
 def choices_of(annotation: Any) -> str:
     """The values of a `Literal` or an enum, or nothing for any other type."""
     if isinstance(annotation, EnumType):
-        return ", ".join(f"`{member}`" for member in list(annotation))
+        members: list[Any] = list(annotation)
+        return ", ".join(f"`{member}`" for member in members)
     choices = [f"`{part}`" if isinstance(part, str) else choices_of(part) for part in get_args(annotation)]
     return ", ".join(filter(None, choices))
 

@@ -178,22 +178,22 @@ def load_verifier(name: str, device: torch.device) -> Verifier:
     """Loads a checker from the hub or a folder. Its kind is read from its `config.json`."""
     place = locate(name)
     config = read_config(place, None, False)
-    architecture, label = "".join(config.architectures or []), support_label(config.label2id)
-    is_unnamed = has_unnamed_labels(config.label2id)
+    labels = {text: int(index) for index, text in (config.id2label or {}).items()}
+    architecture, label = "".join(config.architectures or []), support_label(labels)
     auto_class: Any
     kind: type[Verifier]
-    if "TokenClassification" in architecture and config.num_labels == 2:
+    if "TokenClassification" in architecture and len(labels) == 2:
         kind, auto_class, label = TokenVerifier, AutoModelForTokenClassification, label or 0
-    elif "SequenceClassification" in architecture and label is not None and config.num_labels > 1:
+    elif "SequenceClassification" in architecture and label is not None and len(labels) > 1:
         kind, auto_class = NliVerifier, AutoModelForSequenceClassification
-    elif "SequenceClassification" in architecture and is_unnamed:
+    elif "SequenceClassification" in architecture and has_unnamed_labels(labels):
         kind, auto_class, label = SentenceVerifier, AutoModelForSequenceClassification, 1
     elif "T5ForConditionalGeneration" in architecture and "minicheck" in name.lower():
         kind, auto_class, label = SentenceVerifier, AutoModelForSeq2SeqLM, 1
     else:
         raise InputError(
             f"{name} is no verifier that Counterpoint knows: it is a {architecture or config.model_type} "
-            f"with the labels {', '.join(config.label2id):.100}. "
+            f"with the labels {', '.join(labels):.100}. "
             "Use an NLI model, MiniCheck or LettuceDetect."
         )
     with loading(name):

@@ -15,6 +15,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -102,7 +103,10 @@ def build_app(service: Service) -> FastAPI:
         app.post(path, openapi_extra=_takes(handler_type.body_type))(route)
     app.post("/v1/check", openapi_extra=_takes(CheckBody))(_check_route(service, large_body_turn))
     # The bodies are read by hand, to bound their size and to parse them away from the event loop.
-    body_types = [*(handler_type.body_type for handler_type in HANDLERS.values()), CheckBody]
+    body_types: list[type[BaseModel]] = [
+        *(handler_type.body_type for handler_type in HANDLERS.values()),
+        CheckBody,
+    ]
     _, bodies = models_json_schema(
         [(body_type, "validation") for body_type in body_types],
         ref_template="#/components/schemas/{model}",
