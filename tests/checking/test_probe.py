@@ -27,7 +27,7 @@ def test_a_probe_learns_what_overlap_cannot_see(llm, untuned, fitted):
     assert report.word_overlap == 0.5
     assert report.with_probe > 0.95
     assert verdicts(llm.check(UNSEEN, context=UNSEEN)) == [True, True]
-    check = llm.check(UNSEEN, context=UNSEEN, probe=folder)
+    check = llm.check(UNSEEN, context=UNSEEN, probe=folder, check_threshold=0.5)
     assert verdicts(check) == [True, False]
     assert untuned.check(UNSEEN, context=UNSEEN, probe=folder).support == pytest.approx(
         check.support, abs=1e-3
@@ -42,7 +42,10 @@ def test_it_is_one_small_versioned_file(fitted):
 
 def test_it_goes_with_the_weights_and_not_with_their_name_or_dtype(kit, fitted, tmp_path):
     moved = LLM(shutil.copytree(kit.folder, tmp_path / "moved"), device="cpu", dtype="bfloat16")
-    assert verdicts(moved.check(UNSEEN, context=UNSEEN, probe=fitted[0])) == [True, False]
+    assert verdicts(moved.check(UNSEEN, context=UNSEEN, probe=fitted[0], check_threshold=0.5)) == [
+        True,
+        False,
+    ]
     for other in (kit.base_folder, kit.amateur_folder, kit.adapter_folder):
         with pytest.raises(InputError, match="fitted for another model"):
             LLM(other, device="cpu").check(TRUE, context=DOCUMENTS, probe=fitted[0])

@@ -10,6 +10,8 @@ from counterpoint import LLM
 from counterpoint.evaluation.config import DataSettings
 from counterpoint.evaluation.loading import load_task
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("task", ["qa", "choice", "likelihood"])
 def test_together_gives_the_same_predictions_for_less_work(cli, kit, tmp_path, monkeypatch, task):

@@ -11,6 +11,8 @@ from mock_judge import VERDICT, judge, refused, said
 from counterpoint.evaluation.measures.endpoint import one_of
 from counterpoint.evaluation.urls import public_url
 
+pytestmark = pytest.mark.slow
+
 ANSWERS = {"plain": ["One.", "Two.", "Three."], "cad": ["Uno.", "Dos.", "Tres."]}
 TURNS = [
     {"role": "system", "content": "Be brief."},

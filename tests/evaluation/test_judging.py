@@ -8,6 +8,8 @@ from mock_judge import mock_endpoint
 from openpyxl import load_workbook
 from serving import running
 
+pytestmark = pytest.mark.slow
+
 QUESTION = "Where does the old river flow?"
 ANSWERS = {
     "plain": [

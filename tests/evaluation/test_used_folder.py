@@ -10,6 +10,8 @@ from files import questions, read_lines, write_lines
 
 from counterpoint.evaluation import systems
 
+pytestmark = pytest.mark.slow
+
 RELEASED = Path(__file__).parents[1] / "release" / "927721e"
 RIGHT = ["Ann", "Bob", "Cyd", "Ann", "Bob"]
 

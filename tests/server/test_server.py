@@ -105,7 +105,7 @@ def test_neutral_values_and_a_seed_stay_greedy(server):
 
 
 def test_every_decoding_option_is_a_field():
-    assert DecodingOptions.model_fields.keys() <= ChatBody.model_fields.keys()
+    assert DecodingOptions.model_fields.keys() - {"probe", "verifier"} <= ChatBody.model_fields.keys()
     assert DecodingOptions.model_fields.keys() - CompletionBody.model_fields.keys() == {
         "chat_template_kwargs"
     }

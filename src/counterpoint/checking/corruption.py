@@ -61,7 +61,9 @@ def _made_up_answer(
         if rng.random() < SPOILED_SHARE:
             (start, end), replacement = _spoil(sentence, rng.choice(foreign), rng)
             sentence = sentence[:start] + replacement + sentence[end:]
-            unsupported.append((len(answer) + start, len(answer) + start + len(replacement)))
+            # Where sentences are much alike, a change can give one that the documents have after all.
+            if sentence not in quotable:
+                unsupported.append((len(answer) + start, len(answer) + start + len(replacement)))
         answer += sentence if not sentence[-1].isalnum() else f"{sentence}."
     return answer, unsupported
 

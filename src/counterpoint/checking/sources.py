@@ -81,7 +81,8 @@ class DocumentIndex:
         chosen = candidates[:1]
         for sentence in candidates[1:]:
             new_stems = sentence.stems.difference(*(source.stems for source in chosen))
-            is_equal = relevance[sentence] >= NEARLY_AS_RELEVANT * relevance[chosen[0]]
+            is_close = relevance[sentence] >= NEARLY_AS_RELEVANT * relevance[chosen[0]]
+            is_equal = is_close or sentence.stems == chosen[0].stems
             if len(chosen) < MAX_SOURCES and (is_equal or self.share(stems, new_stems) >= NEW_SHARE):
                 chosen.append(sentence)
         return [
