@@ -104,11 +104,10 @@ def test_neutral_values_and_a_seed_stay_greedy(server):
     assert server.chat(n=1, top_p=1, top_k=0, min_p=0, seed=7)["choices"] == server.chat()["choices"]
 
 
-def test_every_decoding_option_is_a_field():
-    assert DecodingOptions.model_fields.keys() - {"probe", "verifier"} <= ChatBody.model_fields.keys()
-    assert DecodingOptions.model_fields.keys() - CompletionBody.model_fields.keys() == {
-        "chat_template_kwargs"
-    }
+def test_every_decoding_option_is_a_field_unless_it_names_a_folder_or_a_model():
+    options = DecodingOptions.model_fields.keys()
+    assert options - ChatBody.model_fields.keys() == {"probe", "verifier"}
+    assert options - CompletionBody.model_fields.keys() == {"probe", "verifier", "chat_template_kwargs"}
 
 
 def test_streamed_korean_stops_before_a_stop_string(server, library):
