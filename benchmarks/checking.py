@@ -32,11 +32,11 @@ from counterpoint.checking.review import ReadAnswer
 from counterpoint.checking.sources import DocumentIndex
 from counterpoint.checking.statistics import auroc, logistic_regression
 from counterpoint.checking.verifiers import load_verifier
-from counterpoint.checking.words import find_words
 from counterpoint.datasets.source import Source
 from counterpoint.evaluation.intervals import proportion
 from counterpoint.evaluation.measures.checking import gold_evidence
 from counterpoint.options import ABSTAIN_THRESHOLD, CHECK_THRESHOLD
+from counterpoint.words import find_words
 
 Record = dict[str, Any]
 TASKS = ("qa", "summary", "data2txt")

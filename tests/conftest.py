@@ -13,6 +13,7 @@ from transformers.utils import logging
 
 from counterpoint import LLM, extract
 from counterpoint.cli.app import main
+from counterpoint.methods import registry
 
 logging.disable_progress_bar()
 settings.register_profile(
@@ -96,6 +97,19 @@ def browser():
         yield playwright.chromium.launch(executable_path=chromium)
 
 
+@pytest.fixture
+def page(browser):
+    page, faults = browser.new_page(), []
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("dialog", lambda dialog: faults.append(dialog))
+    page.on(
+        "request", lambda sent: sent.url.startswith(("http://127.0.0.1:", "data:")) or faults.append(sent)
+    )
+    yield page
+    page.close()
+    assert not faults
+
+
 @pytest.fixture(scope="session")
 def server(kit, chat_folder, tmp_path_factory):
     from serving import running
@@ -110,6 +124,14 @@ def server(kit, chat_folder, tmp_path_factory):
 def library(chat_folder):
     """The server's model, in this process."""
     return LLM(chat_folder, device="cpu")
+
+
+@pytest.fixture
+def say_is_known(monkeypatch):
+    """Lets a spec name the method `say` in this process."""
+    from server_methods import Say
+
+    monkeypatch.setitem(registry._registered, "say", Say)
 
 
 @pytest.fixture(autouse=True)

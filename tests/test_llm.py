@@ -9,7 +9,6 @@ import torch
 from counterpoint import LLM, InputError, Query, Request, TokenQuery
 from counterpoint.output.stops import StopFinder
 from counterpoint.prompts.context import RequestContext
-from counterpoint.prompts.inline import STOCK_DELIMITERS
 
 TAGS = [("<context>", "</context>")]
 
@@ -108,7 +107,7 @@ def user(text):
     ],
 )
 def test_context_is_found_between_delimiters(text, context, bare):
-    request = Request(messages=[user(text)], context_between=list(STOCK_DELIMITERS))
+    request = Request(messages=[user(text)], find_context=True)
     assert (RequestContext(request).text(), RequestContext(request).without().messages) == (
         context,
         [user(bare)],

@@ -9,6 +9,8 @@ from .completion import Score as Score
 from .completion import TokenLogprobs as TokenLogprobs
 from .completion import TraceStep as TraceStep
 from .completion import Usage as Usage
+from .documents.document import Document as Document
+from .documents.files import read_documents as read_documents
 from .errors import CounterpointError as CounterpointError
 from .errors import CounterpointWarning as CounterpointWarning
 from .errors import GenerationError as GenerationError

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "error"]
@@ -87,7 +88,7 @@ class CitedSpan:
     """A document, or one of its sentences."""
 
     document: int
-    """Its place among the request's documents, from 0."""
+    """Its place among the request's documents, from 0. All that a folder holds have the folder's place."""
     start: int
     end: int
     text: str
@@ -95,6 +96,10 @@ class CitedSpan:
     """In `Citation.sources`: how far the sentence falls in log-probability without this span, in nats."""
     relevance: float | None = None
     """Everywhere else: how well its words fit the answer's sentence and the question, from 0 to 1."""
+    id: str | int | None = None
+    """With `title` and `metadata`: those of its `Document`. A file's id is its path."""
+    title: str | None = None
+    metadata: Mapping[str, Any] | None = field(default=None, hash=False)
 
 
 @dataclass(frozen=True)
@@ -206,6 +211,8 @@ class Piece(str):
     token_ids: tuple[int, ...] = ()
     trace: tuple[TraceStep, ...] = ()
     logprobs: tuple[TokenLogprobs, ...] = ()
+    awaits_review: bool = False
+    """Whether the text is now whole, and only its citations or its check are still to come."""
     completion: Completion | None = None
     """The whole result, on the last piece."""
 

@@ -1,11 +1,15 @@
 """What Counterpoint raises and warns of."""
 
+import shlex
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
+
+from counterpoint.habits import OTHER_NAMES, advice_on
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -39,6 +43,8 @@ def invalid_value(name: str, value: object, error: ValidationError) -> InputErro
 def validated(model: type[M], given: Mapping[str, Any], noun: str) -> M:
     """Makes a pydantic model from a user's keywords, where `None` is unset. An error calls one a `noun`."""
     unknown = sorted(given.keys() - model.model_fields.keys())
+    if unknown and unknown[0] in OTHER_NAMES:
+        raise InputError(f"Unknown {noun} {unknown[0]!r}. {advice_on(unknown[0], given[unknown[0]])}")
     if unknown:
         raise InputError(f"Unknown {noun} {unknown[0]!r}. The {noun}s are: {', '.join(model.model_fields)}.")
     try:
@@ -75,9 +81,13 @@ def needing_extra(extra: str, purpose: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise InputError(
-            f"{purpose} needs the {extra} extra, and {error.name} is not installed. In a checkout, run "
-            f"pip install '.[{extra}]'."
+            f"{purpose} needs the {extra} extra, and {error.name} is not installed. Run: {_install(extra)}"
         ) from None
+
+
+def _install(extra: str) -> str:
+    """The command that adds an extra here. pip reads an installed package's extras from its files."""
+    return shlex.join([sys.executable, "-m", "pip", "install", f"counterpoint[{extra}]"])
 
 
 @contextmanager

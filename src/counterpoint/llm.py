@@ -25,6 +25,7 @@ from counterpoint.checking.fitting import ProbeReport, check_labels, fit_probe, 
 from counterpoint.checking.probe import check_is_probe_folder
 from counterpoint.completion import Check, Completion, Piece, Score, Usage
 from counterpoint.config import EngineArguments, read_engine_config
+from counterpoint.documents.excerpts import context_items, document_texts
 from counterpoint.engine.base import BaseJob
 from counterpoint.errors import CounterpointWarning, InputError, describe, warn_of_idle_gate
 from counterpoint.methods import Method, parse_method
@@ -32,6 +33,7 @@ from counterpoint.models.info import ModelInfo
 from counterpoint.options import read_options
 from counterpoint.output.handle import OutputHandle, TextHandle
 from counterpoint.output.stream import AsyncStream, Stream
+from counterpoint.planning.checks import UNMARKED_DOCUMENTS
 from counterpoint.request import (
     CheckRequest,
     LabelledAnswer,
@@ -175,6 +177,7 @@ class LLM:
     ) -> Iterator[Completion]:
         """Yields each request's result in order, reading only a little ahead. A failure has an `error`."""
         _check_arguments(arguments)
+        _read_shared_files(arguments)
 
         def plan(item: object) -> BaseJob[TextHandle] | Completion:
             try:
@@ -208,6 +211,7 @@ class LLM:
     ) -> Completion | list[Completion]:
         """`generate`, without blocking the event loop. Cancelling the task cancels its requests."""
         _check_arguments(arguments)
+        await asyncio.to_thread(_read_shared_files, arguments)
         dispatcher = self._dispatcher
         # Each step looks at every request that has been started, so a long list waits here.
         started = asyncio.Semaphore(2 * self.max_batch)
@@ -327,6 +331,7 @@ class LLM:
     ) -> Iterator[Check]:
         """Yields each answer's check in order, reading only a little ahead. A failure has an `error`."""
         _check_arguments(arguments)
+        _read_shared_files(arguments)
         checker = self._dispatcher.backend.checker
         checker.prepare(arguments.get("probe"), arguments.get("verifier"))
         outcomes = self._dispatcher.run_each(lambda item: checker.job(_as_check(item, arguments)), answers)
@@ -364,6 +369,12 @@ def _check_arguments(arguments: RequestArguments) -> None:
     method = arguments.get("method")
     if method is not None:
         parse_method(method)
+
+
+def _read_shared_files(arguments: RequestArguments) -> None:
+    """Reads the files of a context that many requests share, once for them all."""
+    if any(isinstance(item, os.PathLike) for item in context_items(arguments.get("context"))):
+        arguments["context"] = document_texts(arguments["context"])
 
 
 def _as_request(item: object, arguments: Mapping[str, Any]) -> Request:
@@ -409,6 +420,8 @@ def _warn_of_problems(completions: Sequence[Completion]) -> None:
         error = completions[failed[0]].error
         message = f"{len(failed)} of {len(completions)} requests failed. At index {failed[0]}: {error}"
         warnings.warn(message, CounterpointWarning, stacklevel=3)
+    if any(UNMARKED_DOCUMENTS in completion.notes for completion in completions):
+        warnings.warn(UNMARKED_DOCUMENTS, CounterpointWarning, stacklevel=3)
     gate_rates = defaultdict(list)
     for completion in completions:
         if completion.gate_rate is not None:

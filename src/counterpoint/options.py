@@ -93,6 +93,9 @@ class DecodingOptions(BaseModel):
     first_line: bool = Field(default=False, description="End the answer after its first line that has text.")
     ignore_eos: bool = Field(default=False, description="Treat EOS as an ordinary token.")
     truncate: bool = Field(default=False, description="Cut the end of a context that does not fit.")
+    retrieve: int | None = Field(
+        default=None, ge=1, description="Read only this many passages of the documents: those that best fit."
+    )
     chat_template_kwargs: dict[str, Any] = Field(
         default_factory=dict, description="Variables for the chat template."
     )
@@ -158,6 +161,7 @@ class Options(TypedDict, total=False):
     first_line: bool | None
     ignore_eos: bool | None
     truncate: bool | None
+    retrieve: int | None
     chat_template_kwargs: Mapping[str, Any] | None
     trace: bool | None
     trace_top: int | None

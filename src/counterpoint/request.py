@@ -8,7 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from counterpoint.documents.document import Document, as_document
+from counterpoint.documents.excerpts import context_items
 from counterpoint.errors import InputError
+from counterpoint.habits import OTHER_NAMES, advice_on
 from counterpoint.options import CitedUnit, DecodingOptions, Options
 
 if TYPE_CHECKING:
@@ -16,6 +19,9 @@ if TYPE_CHECKING:
 
 Message = Mapping[str, Any]
 """One turn of a conversation, as OpenAI's API and chat templates have it."""
+
+Context = str | Document | os.PathLike[str] | Sequence[Any]
+"""One document or a list of them. docs/documents.md has the forms that each may take."""
 
 PLACEHOLDER = re.compile(r"\{(context|question|topic)\}")
 
@@ -51,8 +57,18 @@ class Template:
         return PLACEHOLDER.sub(lambda match: values[match[1]], wording)
 
 
+class _AdvisesOnHabits(type):
+    """Answers a keyword of transformers' with its replacement, where Python would say only "unexpected"."""
+
+    def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+        """Make the object."""
+        for name in sorted(keywords.keys() & OTHER_NAMES):
+            raise InputError(f"Unknown option {name!r}. {advice_on(name, keywords[name])}")
+        return super().__call__(*arguments, **keywords)
+
+
 @dataclass(frozen=True)
-class Request:
+class Request(metaclass=_AdvisesOnHabits):
     """One text to write, given as a `question`, as `messages` or as a verbatim `prompt`.
 
     A method or option set here wins over the one given to the call. A request is checked when it is
@@ -61,7 +77,7 @@ class Request:
 
     question: str | None = None
     _: KW_ONLY
-    context: str | Sequence[str] | None = None
+    context: Context | None = None
     """The documents to answer from."""
     template: str | Template | None = None
     """The wording around the question: a built-in template's name, or your own."""
@@ -74,6 +90,11 @@ class Request:
     """Pairs of delimiters around context that already stands in the messages or the prompt."""
     context_in_tools: bool | None = None
     """Whether the results of tool calls, among the messages, are context."""
+    find_context: bool | None = None
+    """Whether to look for context where RAG applications put it, and in the results of tool calls.
+
+    By default it is looked for in `messages`, unless the request says where its context is or how to word it.
+    """
     chat: bool | None = None
     """Whether a question goes through the chat template. By default it does if the model has one."""
     method: str | Method | None = None
@@ -100,6 +121,7 @@ class Request:
     first_line: bool | None = None
     ignore_eos: bool | None = None
     truncate: bool | None = None
+    retrieve: int | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     trace: bool | None = None
     trace_top: int | None = None
@@ -126,26 +148,29 @@ class Request:
             raise InputError(f"A request takes {forms[0]} or {forms[1]}, not both.")
         if self.prompt is None and self.contrast_prompt is not None:
             raise InputError("contrast_prompt needs a prompt, which is the branch with the context.")
-        finds_context = self.context_between or self.context_in_tools
+        finds_context = self.context_between or self.context_in_tools or self.find_context
         if finds_context and (
             self.context or self.contrast_prompt is not None or forms in ([], ["question"])
         ):
             raise InputError(
-                "context_between and context_in_tools find the context inside messages or a prompt, so "
-                "they take no question, context or contrast_prompt."
+                "context_between, context_in_tools and find_context find the context inside messages or a "
+                "prompt, so they take no question, context or contrast_prompt."
             )
         if self.prompt is not None:
             self._check_verbatim()
-        if self.messages is not None and (self.template or self.topic or self.chat is False):
-            raise InputError("template, topic and chat=False apply to a question, not to messages.")
+        if self.messages is not None and self.chat is False:
+            raise InputError("chat=False applies to a question, not to messages.")
+        if finds_context and (self.template or self.topic):
+            raise InputError("A template words a context that is given apart, not one inside the messages.")
 
     def _check_types(self) -> None:
         for name in ("question", "topic", "prompt", "contrast_prompt", "cache_salt"):
             value = getattr(self, name)
             if not isinstance(value, str | None):
                 raise InputError(f"{name} must be a string, not {type(value).__name__}.")
-        if not isinstance(self.context, str | None) and not is_list_of(self.context, str):
-            raise InputError("context must be a string or a list of strings.")
+        for item in context_items(self.context):
+            if not isinstance(item, str | os.PathLike):
+                as_document(item)
         if self.messages is not None and not (self.messages and is_list_of(self.messages, Mapping)):
             raise InputError('messages must be a list such as [{"role": "user", "content": "Hello"}].')
         pairs = self.context_between or ()
@@ -155,8 +180,8 @@ class Request:
             )
 
     def _check_verbatim(self) -> None:
-        documents = [self.context] if isinstance(self.context, str) else self.context or []
-        has_document = any(document and not document.isspace() for document in documents)
+        items = context_items(self.context)
+        has_document = any(not isinstance(item, str) or (item and not item.isspace()) for item in items)
         unused = {"context": has_document, "template": self.template, "topic": self.topic, "chat": self.chat}
         for name, value in unused.items():
             if value:
@@ -213,7 +238,7 @@ class RequestFields(TypedDict, total=False):
     """A `Request`'s fields, apart from its decoding options, as keywords for type checkers."""
 
     question: str | None
-    context: str | Sequence[str] | None
+    context: Context | None
     template: str | Template | None
     topic: str | None
     messages: Sequence[Message] | None
@@ -221,6 +246,7 @@ class RequestFields(TypedDict, total=False):
     contrast_prompt: str | None
     context_between: Sequence[tuple[str, str]] | None
     context_in_tools: bool | None
+    find_context: bool | None
     chat: bool | None
     method: str | Method | None
     cache_salt: str | None

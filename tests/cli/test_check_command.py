@@ -19,7 +19,7 @@ def test_one_answer(cli, kit, llm, tmp_path):
     lines = cli(*command).out.splitlines()
     assert [line.split()[0] for line in lines] == ["not", "supported", f"{file}:", "UNSUPPORTED", "Supported"]
     assert lines[3].endswith(FALSE)
-    assert json.loads(cli(*command, "--json").out) == as_json(llm.check(MIXED, context=DOCUMENTS[0]))
+    assert json.loads(cli(*command, "--json").out) == as_json(llm.check(MIXED, context=file))
 
 
 def test_a_file_resumes_and_a_bad_row_fails_alone(cli, kit, tmp_path):

@@ -13,7 +13,6 @@ import pytest
 from cases import BARE, CONTEXT, QUESTION, qa_prompt
 
 from counterpoint import Request
-from counterpoint.cli import reading
 from counterpoint.methods import known_methods
 from counterpoint.options import DecodingOptions
 
@@ -152,7 +151,7 @@ def test_a_blank_context_is_reported(ask):
 )
 def test_a_mistake_exits_with_2_and_a_message(ask, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(reading, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr("counterpoint.documents.files.MAX_TEXT_BYTES", 1000)
     Path("latin.txt").write_bytes(TEXT.encode("cp1252"))
     Path("wide.txt").write_bytes("plain".encode("utf-16-le"))
     Path("large.txt").write_bytes(b"x" * 1001)

@@ -9,7 +9,6 @@ from files import questions, write_lines
 
 import counterpoint
 from counterpoint import CAD, CounterpointWarning, InputError
-from counterpoint.evaluation.intervals import paired_difference
 from counterpoint.evaluation.tuning import race
 from counterpoint.evaluation.tuning.candidates import candidates
 
@@ -38,31 +37,48 @@ def coins(rates, seed, asked=None):
 
 def test_the_race_finds_the_best_with_a_part_of_the_work():
     rates, asked = {"plain": 0.3} | {f"m{index}": 0.3 for index in range(15)} | {"best": 0.7}, []
-    standings = race.search(list(rates), range(256), coins(rates, 0, asked), math.inf)
+    standings = race.standings_of(race.search(list(rates), range(256), coins(rates, 0, asked), math.inf))
     assert (standings[0].spec, standings[0].questions) == ("best", 256)
     assert len(asked) < 0.45 * 256 * len(rates)
 
 
-def test_the_luckiest_of_equal_candidates_is_seldom_confirmed():
-    rates = dict.fromkeys(["plain", *"abcdefghijkl"], 0.5)
-    looked_better = confirmed = 0
-    for seed in range(200):
-        trial = coins(rates, seed)
-        best = next(
-            item for item in race.search(list(rates), range(64), trial, math.inf) if item.spec != "plain"
-        )
-        looked_better += best.gain > 0
-        plain, other = race.confirm(best.spec, range(64), trial, math.inf)
-        confirmed += paired_difference(other, plain, 0, 1).sign > 0
-    assert (looked_better > 150, confirmed <= 12) == (True, True)
+def clear_gains(specs, trial):
+    gains = race.tested_gains(race.search(specs, range(150), trial, math.inf))
+    return [spec for spec, gain in gains.items() if gain.sign > 0]
+
+
+def test_the_luckiest_of_equal_candidates_is_seldom_chosen():
+    rates = dict.fromkeys(["plain", *"abcdefghijklmno"], 0.5)
+    assert sum(bool(clear_gains(list(rates), coins(rates, seed))) for seed in range(200)) <= 10
+
+
+def test_a_gain_of_nine_points_is_mostly_found_in_150_rows():
+    """As on real rows, the favourite mends 13% of them and spoils 4%."""
+    specs = ["plain", "favourite", *"abcdefghijklmn"]
+
+    def trial_with(seed):
+        chance = random.Random(seed)
+
+        def trial(running, rows):
+            plain = [float(row % 2) for row in rows]
+            flips = {spec: (0.26, 0.08) if spec == "favourite" else (0.1, 0.1) for spec in running[1:]}
+            changed = {
+                spec: [1 - score if chance.random() < rates[int(score)] else score for score in plain]
+                for spec, rates in flips.items()
+            }
+            return {"plain": plain} | changed
+
+        return trial
+
+    assert sum("favourite" in clear_gains(specs, trial_with(seed)) for seed in range(100)) >= 70
 
 
 def test_no_round_starts_that_would_pass_the_deadline(monkeypatch):
     asked = []
     monkeypatch.setattr(race.time, "monotonic", lambda: len(asked))
     trial = coins({"plain": 0.5, "a": 0.5}, 0, asked)
-    assert len(race.confirm("a", range(999), trial, deadline=100)[0]) == 48
-    assert len(race.confirm("a", range(999), trial, deadline=0)[0]) == 16
+    assert len(race.search(["plain", "a"], range(999), trial, deadline=100)["a"]) == 48
+    assert len(race.search(["plain", "a"], range(999), trial, deadline=0)["a"]) == 16
 
 
 @pytest.fixture(scope="module")
@@ -93,19 +109,8 @@ def test_it_prints_the_method_that_wrote_the_answers(cli, kit, labelled, tmp_pat
     )
 
 
-def test_it_says_plain_if_nothing_is_better_and_keeps_the_halves_apart(kit, labelled, tmp_path, monkeypatch):
-    from counterpoint.evaluation.tuning import tune as module
-
-    rows, seen = labelled("plain"), {}
-    for name in ("search", "confirm"):
-
-        def watched(spec, indexes, trials, deadline, name=name):
-            seen[name] = {
-                trials.task.dataset.rows[at].question for item in indexes for at in trials.questions[item]
-            }
-            return getattr(race, name)(spec, indexes, trials, deadline)
-
-        monkeypatch.setattr(module, name, watched)
+def test_it_says_plain_if_nothing_is_better_and_counts_each_question_once(kit, labelled, tmp_path):
+    rows = labelled("plain")
     odd = [{"question": "No answer?", "context": "C"}, rows[0] | {"context": "Long. " * 900}]
     file = write_lines(tmp_path / "rows.jsonl", [*rows, *rows[:9], *odd])
     with pytest.warns(CounterpointWarning) as warned:
@@ -113,9 +118,7 @@ def test_it_says_plain_if_nothing_is_better_and_keeps_the_halves_apart(kit, labe
     assert [str(item.message)[:17] for item in warned] == ["1 rows cannot run", "1 rows failed, an"]
     assert (result.method, result.plain_score, result.out_of_time) == ("plain", 1, False)
     assert result.gain.high < 0
-    assert result.gain.rows == len(seen["confirm"])
-    assert not seen["search"] & seen["confirm"]
-    assert len(seen["search"] | seen["confirm"]) == len(rows)
+    assert result.gain.rows == len(rows)
 
 
 def test_lgcds_threshold_is_searched_on_multiple_choice(cli, kit, tmp_path):

@@ -11,7 +11,7 @@ from counterpoint import Auto
 from counterpoint.errors import CounterpointWarning
 from counterpoint.methods import Opening
 from counterpoint.methods.apply import apply_method
-from counterpoint.methods.auto import TEMPLATE_STEMS
+from counterpoint.methods.evidence import TEMPLATE_STEMS
 from counterpoint.prompts.templates import TEMPLATES
 
 TEXTS = ["<eos>", ".\n", " Orl", "orl", " the", ",", " Nile"]

@@ -6,7 +6,7 @@ import httpx
 import pytest
 from cases import CONTEXT, QUESTION
 
-from counterpoint.prompts.inline import STOCK_DELIMITERS
+from counterpoint.prompts.layouts import STOCK_LAYOUTS
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +18,8 @@ def wire(server, library):
     client = httpx.Client(event_hooks={"request": [lambda request: sent.append(json.loads(request.content))]})
     labels = {"method": "adacad", "outcome": "finished"}
     before = {
-        name: server.metric("requests_total", context=name, **labels) for name in STOCK_DELIMITERS.values()
+        layout.name: server.metric("requests_total", context=layout.name, **labels)
+        for layout in STOCK_LAYOUTS
     }
 
     def check(answer, source):

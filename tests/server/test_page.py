@@ -2,31 +2,13 @@ import json
 import shlex
 
 import pytest
+from browsing import run
 from cases import CONTEXT, QUESTION
 from playwright.sync_api import expect
 from serving import USER, eventually, running, say
 
 pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror=alert(1)>'"
-
-
-@pytest.fixture
-def page(browser):
-    page, faults = browser.new_page(), []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("dialog", lambda dialog: faults.append(dialog))
-    page.on(
-        "request", lambda sent: sent.url.startswith(("http://127.0.0.1:", "data:")) or faults.append(sent)
-    )
-    yield page
-    page.close()
-    assert not faults
-
-
-def run(page):
-    expect(page.locator("#run")).to_be_enabled()
-    page.locator("#question").press("Control+Enter")
-    expect(page.get_by_role("status")).to_have_text("Done.", timeout=60_000)
 
 
 def test_answers_stand_side_by_side_and_tokens_open_by_keyboard(page, server, library):
@@ -40,7 +22,7 @@ def test_answers_stand_side_by_side_and_tokens_open_by_keyboard(page, server, li
     assert len({answer.bounding_box()["y"] for answer in page.locator("article").all()}) == 1
     wanted = library.generate(messages=USER, context=[CONTEXT, "It is cold."], max_tokens=12, trace=True)
     tokens = page.get_by_label("The answer of adacad").get_by_role("option")
-    assert tokens.all_text_contents() == [step.text for step in wanted.trace]
+    assert "".join(tokens.all_text_contents()) == wanted.text
     assert (
         len(set(tokens.evaluate_all("all => all.map(token => getComputedStyle(token).backgroundColor)"))) > 3
     )
@@ -48,10 +30,10 @@ def test_answers_stand_side_by_side_and_tokens_open_by_keyboard(page, server, li
     page.locator("#run").focus()
     for key in ("Tab", "Tab", "ArrowRight"):
         page.keyboard.press(key)
-    expect(page.locator("#detail caption")).to_have_text(
-        ["main branch", "context-free branch", "after the contrast"]
-    )
-    expect(page.locator("#detail")).to_contain_text(f"Divergence {wanted.trace[1].divergence:.3f}")
+    captions = page.locator("#detail caption").all_text_contents()
+    assert captions[:3] == ["main branch", "context-free branch", "after the contrast"]
+    second = [step for step in wanted.trace if step.text][1]
+    expect(page.locator("#detail")).to_contain_text(f"Divergence {second.divergence:.3f}")
 
     command = shlex.split(page.locator("#request").text_content())
     replayed = server.http.post(command[1], json=json.loads(command[command.index("-d") + 1])).json()

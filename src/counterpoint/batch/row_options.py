@@ -23,7 +23,7 @@ def request_for(row: Row, defaults: Mapping[str, Any]) -> Request | str:
         return row.error
     given = {name: value for name, value in defaults.items() if value is not None}
     try:
-        request = row.worded_request(**given | dict(row.options))
+        request = row.worded_request(context=row.documents or None, **given | dict(row.options))
         check_request(request)
     except InputError as error:
         advice = [how_to_leave_unread(name) for name, value in row.options.items() if _is_bad(name, value)]

@@ -31,7 +31,7 @@ from counterpoint.datasets.source import Source
 from counterpoint.errors import InputError, warn, warn_of_idle_gate, writing
 from counterpoint.llm import LLM
 from counterpoint.methods import parse_method
-from counterpoint.prompts.inline import STOCK_DELIMITERS
+from counterpoint.prompts.released import RELEASED_DELIMITERS
 from counterpoint.request import CheckRequest, Request
 
 # An output with one of these names would be taken for what it is not.
@@ -69,7 +69,7 @@ class Run:
 
     def deciding_fields(self, row: Row) -> list[object]:
         """Stored settings hold a digest of these, so a change here needs a new format version."""
-        delimiters = [pair for pair in row.context_between if pair not in STOCK_DELIMITERS]
+        delimiters = [pair for pair in row.context_between if pair not in RELEASED_DELIMITERS]
         prompt = [row.question, row.context, row.messages, row.prompt, row.contrast_prompt, delimiters]
         return [row.id, bool(row.error), row.topic, row.options, prompt]
 

@@ -16,7 +16,8 @@ from counterpoint.methods import parse_method
 from counterpoint.methods.released import released_spec, with_released_defaults
 from counterpoint.options import read_options
 from counterpoint.planning.checks import choose_method
-from counterpoint.prompts.templates import find_template
+from counterpoint.prompts.released import with_released_delimiters
+from counterpoint.prompts.templates import find_template, with_papers_wording
 from counterpoint.redaction import without_secrets
 from counterpoint.request import Request
 
@@ -93,8 +94,9 @@ def check_resumable(output: Path, stored_at: Path, settings: Settings) -> int:
 
 
 def with_version_1_defaults(request: Request) -> Request:
-    """Return the request as version 1 ran it: with 256 tokens at most, and its method's defaults of then."""
+    """Return the request as version 1 ran it: with 256 tokens at most, and its wording and defaults."""
     is_sampled = read_options(request.options).temperature > 0
+    request = with_papers_wording(with_released_delimiters(request))
     method = choose_method(request)
     released = with_released_defaults(method, sampling=is_sampled)
     return replace(

@@ -8,11 +8,11 @@ from itertools import combinations_with_replacement
 
 from counterpoint.checking.overlap import NEARBY_SENTENCES
 from counterpoint.checking.sources import DocumentIndex
-from counterpoint.checking.words import find_words
 from counterpoint.errors import InputError
 from counterpoint.prompts.context import RequestContext
 from counterpoint.request import Request
 from counterpoint.sentences import sentences
+from counterpoint.words import find_words
 
 DECLINING_TEXT = "The documents do not answer this question."
 # An answer often joins two sentences. The best pair is looked for among this many.
@@ -30,13 +30,8 @@ def question_of(request: Request) -> str:
     if request.question:
         return request.question
     source = RequestContext(request)
-    asked = [
-        (turn["content"], whole["content"])
-        for turn, whole in zip(source.turns_with(""), source.turns, strict=False)
-        if turn["role"] == "user"
-    ]
-    question, whole_turn = asked[-1] if asked else ("", "")
-    if question != whole_turn:
+    question = source.question
+    if all(question != turn["content"] for turn in source.turns):
         # A framework has put instructions around the documents, and those are no part of the question.
         marked = [
             sentence for sentence in sentences(question) if sentence.endswith(("?", "\uff1f", "\u061f"))
@@ -47,7 +42,7 @@ def question_of(request: Request) -> str:
             "abstain needs a question, and this request has none that can be told from its documents. Give a "
             "question or messages, with the documents apart."
         )
-    return str(question)
+    return question
 
 
 def answerable_signals(index: DocumentIndex, question: str) -> dict[str, float]:

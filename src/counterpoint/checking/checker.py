@@ -22,6 +22,7 @@ from counterpoint.planning.planner import cache_scope
 from counterpoint.prompts.builder import PromptBuilder, check_template_fields
 from counterpoint.prompts.context import RequestContext
 from counterpoint.prompts.fitting import BranchPrompter
+from counterpoint.prompts.selection import with_documents_read, with_passages_picked
 from counterpoint.prompts.templates import find_template
 from counterpoint.request import CheckRequest, Request
 from counterpoint.runners.model import RunnerModel
@@ -29,7 +30,7 @@ from counterpoint.runners.model import RunnerModel
 # About 400 pages of documents, and 40 of an answer.
 MAX_CONTEXT_CHARACTERS = 1_000_000
 MAX_ANSWER_CHARACTERS = 100_000
-_CHECKING_OPTIONS = {*CHECKER_OPTIONS, "check", "chat_template_kwargs"}
+_CHECKING_OPTIONS = {*CHECKER_OPTIONS, "check", "retrieve", "chat_template_kwargs"}
 
 Place = str | os.PathLike[str] | None
 
@@ -105,7 +106,8 @@ class Checker:
 
     def _review_of(self, item: CheckRequest) -> Review:
         self._check_tokenizer()
-        request = _worded(item.request)
+        request = _worded(with_documents_read(item.request))
+        request, _ = with_passages_picked(request, read_options(request.options).retrieve, item.answer)
         length = RequestContext(request).length
         for name, size, limit in (
             ("documents have", length, MAX_CONTEXT_CHARACTERS),
@@ -114,7 +116,8 @@ class Checker:
         ):
             if size > limit:
                 raise InputError(
-                    f"The {name} {size:,} characters, and check takes up to {limit:,}. Send less."
+                    f"The {name} {size:,} characters, and check takes up to {limit:,}. Send less, "
+                    "or set retrieve."
                 )
         return Review(request, length, self._prompter, TextReader(self.model, *cache_scope(request)))
 

@@ -8,7 +8,7 @@ from collections.abc import Container
 import regex
 
 from counterpoint.checking.declining import declines
-from counterpoint.checking.words import Word, find_words
+from counterpoint.words import Word, find_words
 
 _COURTESIES = (
     r"(hello|hi|hey|greetings|welcome|good (morning|afternoon|evening|day)|(good)?bye)( there| everyone)?",

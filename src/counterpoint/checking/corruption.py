@@ -4,10 +4,10 @@ import math
 import random
 from collections.abc import Sequence
 
-from counterpoint.checking.words import Word, find_words
 from counterpoint.errors import InputError
 from counterpoint.request import LabelledAnswer, Request
 from counterpoint.sentences import Edges, sentences
+from counterpoint.words import Word, find_words
 
 DEFAULT_COUNT = 200
 LEAST_CONTEXTS = 10

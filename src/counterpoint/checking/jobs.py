@@ -83,8 +83,10 @@ class AnswerReviewer:
         """Adds the citations' evidence, the check and `answerable`, as far as the request asks for them."""
         completion = replace(completion, answerable=self.answerable)
         if completion.citations:
+            review = self.review
             citations = [
-                replace(cited, evidence=self.review.sources(cited.text)) for cited in completion.citations
+                replace(cited, sources=review.located(cited.sources), evidence=review.sources(cited.text))
+                for cited in completion.citations
             ]
             completion = replace(completion, citations=citations)
         if not job.spec.options.check:

@@ -6,7 +6,7 @@ from difflib import SequenceMatcher
 from itertools import pairwise
 
 from counterpoint.checking.sources import DocumentIndex, DocumentSentence
-from counterpoint.checking.words import Word
+from counterpoint.words import Word
 
 # Words count as present only in this many of the closest sentences. A long enough text holds every word.
 NEARBY_SENTENCES = 48

@@ -12,13 +12,14 @@ from counterpoint.checking.reading import TextReader
 from counterpoint.checking.sources import DocumentIndex
 from counterpoint.checking.support import ReadSentence, with_signals
 from counterpoint.checking.verifiers import Verifier
-from counterpoint.checking.words import find_words
 from counterpoint.completion import Check, CheckedSentence, CitedSpan
 from counterpoint.engine.jobs.base import AnyJob, Need
 from counterpoint.prompts.context import RequestContext
 from counterpoint.prompts.fitting import BranchPrompter
+from counterpoint.prompts.templates import with_papers_wording
 from counterpoint.request import Request
 from counterpoint.sentences import sentence_spans
+from counterpoint.words import find_words
 
 
 @dataclass(frozen=True)
@@ -52,16 +53,23 @@ class Review:
         source = RequestContext(request)
         parts = source.parts_within(read)
         self.index = DocumentIndex({part.number - 1: part.text for part in parts if part.text.strip()})
-        # A request can hold far more text than was read, so only what was read is kept.
-        self._source = RequestContext(source.with_documents([part.text for part in parts]))
-        asked = [turn["content"] for turn in source.turns_with("") if turn["role"] == "user"]
-        self.question: str = request.question or "".join(asked[-1:])
+        # A request can hold far more text than was read, so only what was read is kept. The weights and
+        # probes are fitted to one wording, whichever the answer was written under.
+        self._source = RequestContext(
+            with_papers_wording(source.with_documents([part.text for part in parts]))
+        )
+        self._provenances = source.provenances
+        self.question = source.question
         self._question_words = find_words(self.question)
         self._prompter, self._reader = prompter, reader
 
     def sources(self, text: str) -> tuple[CitedSpan, ...]:
         """Return the documents' sentences that bear most on one sentence of an answer."""
-        return tuple(self.index.sources(claim_words(text, 0, len(text)), self._question_words))
+        return self.located(self.index.sources(claim_words(text, 0, len(text)), self._question_words))
+
+    def located(self, spans: Sequence[CitedSpan]) -> tuple[CitedSpan, ...]:
+        """Return spans of what the model read as spans of the user's documents, with their names."""
+        return tuple(self._provenances[span.document].locate(span) for span in spans)
 
     def prepare(self, answer: str) -> PreparedAnswer:
         """Does all for an answer that needs no model. Raises `InputError` if the model could not read it."""

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import pairwise
 
-from counterpoint.checking.words import Word, find_words
 from counterpoint.completion import CitedSpan
 from counterpoint.sentences import Edges, sentence_spans
+from counterpoint.words import Word, find_words
 
 MAX_SOURCES = 3
 # A longer run of text with no full stop, such as a list or JSON, is cut into sentences of this many words.

@@ -13,12 +13,12 @@ from transformers import (
 )
 
 from counterpoint.checking.sources import DocumentIndex
-from counterpoint.checking.words import find_words
 from counterpoint.errors import InputError
 from counterpoint.models.hub import loading, locate, read_config
 from counterpoint.prompts.encoder import TextEncoder
 from counterpoint.prompts.inline import SEPARATOR
 from counterpoint.sentences import Edges
+from counterpoint.words import find_words
 
 SUPPORT_LABELS = ("entailment", "entailed", "supported", "consistent")
 CLOSEST_SENTENCES = 3

@@ -5,12 +5,14 @@ import os
 import sys
 import warnings
 from importlib.metadata import version
+from itertools import pairwise
 from typing import Annotated
 
 import typer
 
 from counterpoint.cli.bench import bench
 from counterpoint.cli.build import build
+from counterpoint.cli.chat import chat
 from counterpoint.cli.check import check
 from counterpoint.cli.demo import demo
 from counterpoint.cli.evaluate import evaluate, harness
@@ -23,9 +25,10 @@ from counterpoint.cli.run import run
 from counterpoint.cli.serve import serve
 from counterpoint.cli.tune import tune
 from counterpoint.errors import CounterpointError, InputError
+from counterpoint.habits import OTHER_NAMES, advice_on_flag
 
 COMMANDS = (
-    demo, generate, run, check, probe, extract, evaluate, tune, harness, sheet, ratings, serve, methods,
+    demo, generate, chat, run, check, probe, extract, evaluate, tune, harness, sheet, ratings, serve, methods,
     bench,
 )  # fmt: skip
 
@@ -54,6 +57,20 @@ def _show_warning(message: Warning | str, *details: object, **more: object) -> N
     print(f"Warning: {message}", file=sys.stderr)
 
 
+def _refuse_habits(arguments: list[str]) -> None:
+    """Answers a flag of transformers' with its replacement, unless the command has a flag of that name."""
+    for argument, following in pairwise([*arguments, ""]):
+        flag, _, value = argument.partition("=")
+        name = flag.removeprefix("--").replace("-", "_")
+        if flag.startswith("--") and name in OTHER_NAMES and flag not in _flags_of(arguments[0]):
+            raise InputError(f"There is no flag {flag}. {advice_on_flag(name, value or following)}")
+
+
+def _flags_of(command: str) -> set[str]:
+    found = getattr(typer.main.get_command(app), "commands", {}).get(command)
+    return {flag for parameter in getattr(found, "params", []) for flag in parameter.opts}
+
+
 def main() -> None:
     """Runs a command. A `CounterpointError` becomes a message and an exit status, with no traceback."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -62,6 +79,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a model can write any character, whatever the locale
     try:
+        _refuse_habits(sys.argv[1:])
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             app(prog_name="counterpoint")

@@ -24,7 +24,7 @@ Output = Annotated[Path, typer.Option(help="The JSON Lines file to write.")]
 @flags.with_groups
 def retrieve(
     file: File,
-    corpus: Annotated[str, typer.Option(help="Rows with a text column, or a folder of .txt and .md files.")],
+    corpus: Annotated[str, typer.Option(help="Rows with a text column, or a folder of documents.")],
     output: Output,
     passages: Annotated[int, typer.Option(min=1, help="How many to attach to each question.")] = 1,
     passage_words: Annotated[int, typer.Option(min=1, help="Split documents into this many words.")] = 200,

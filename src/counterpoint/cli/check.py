@@ -2,13 +2,13 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from counterpoint.cli import flags
-from counterpoint.cli.citations import check_lines, document_names
-from counterpoint.cli.reading import read_text
+from counterpoint.cli.citations import check_lines
+from counterpoint.cli.reading import read_context
 from counterpoint.cli.run import show_summary
 from counterpoint.datasets.answers import answers_source
 from counterpoint.datasets.source import Reading
@@ -28,7 +28,12 @@ def check(
     answer: Annotated[str | None, one_flag("The text to check.")] = None,
     question: Annotated[str | None, one_flag("What it answers.")] = None,
     context: Annotated[list[str] | None, one_flag("A document. Repeatable.")] = None,
-    context_file: Annotated[list[Path] | None, one_flag("A text file with a document. Repeatable.")] = None,
+    context_file: Annotated[
+        list[Path] | None, one_flag("A file or a folder of documents. Repeatable.")
+    ] = None,
+    retrieve: Annotated[
+        int | None, flags.check_flag("Read only this many passages: those that best fit.")
+    ] = None,
     as_json: Annotated[bool, one_flag("Print the whole result as JSON.", "--json")] = False,
     output: Annotated[Path | None, many_flag("The JSON Lines file to write, or to resume.")] = None,
     limit: Annotated[int | None, many_flag("Stop after this many rows.", min=1)] = None,
@@ -40,7 +45,7 @@ def check(
     loading: flags.BatchLoading,
 ) -> None:
     """Say which sentences of an answer, or of a file of answers, the documents support."""
-    options = checkers.given()
+    options: dict[str, Any] = checkers.given() | ({} if retrieve is None else {"retrieve": retrieve})
     read_options(options)
     if file is not None:
         if answer is not None or question or context or context_file or as_json:
@@ -59,8 +64,7 @@ def check(
         raise InputError("Give a file of answers, or else --answer with --context or --context-file.")
     if output or limit or retry_errors or overwrite or files.given().keys() - {"encoding"}:
         raise InputError("--output and the flags on rows are for a file of answers. For one, use --json.")
-    encoding = files.encoding or Reading.encoding
-    documents = [*(context or []), *(read_text(path, encoding) for path in context_file or [])]
+    documents = read_context(context, context_file, files.encoding or Reading.encoding)
 
     from counterpoint.llm import LLM
 
@@ -68,6 +72,6 @@ def check(
     if as_json:
         print(json.dumps(found.to_dict(), ensure_ascii=False))
         return
-    print(*check_lines(found, document_names(context or [], context_file or [])), sep="\n")
+    print(*check_lines(found), sep="\n")
     for note in found.notes:
         warn(note)

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from counterpoint.cli import flags
-from counterpoint.cli.reading import read_text
 from counterpoint.cli.tables import show_table
+from counterpoint.documents.files import read_text
 from counterpoint.errors import InputError, needing_extra
 
 task_flag, scorer_flag = flags.panel("Task"), flags.panel("Measures")
@@ -41,6 +41,10 @@ class Systems(flags.Group):
     method_files: flags.MethodFiles = None
     baseline: Annotated[
         str | None, typer.Option(help="The system to compare with. By default the first plain.")
+    ] = None
+    decide_by: Annotated[
+        str | None,
+        typer.Option(help="The figure that the verdict goes by, such as f1. By default the first."),
     ] = None
     also_against: Annotated[
         list[str] | None, typer.Option(help="Also give the differences from this system. Repeatable.")
@@ -211,9 +215,10 @@ def harness(
 
 
 def _show(results: dict[str, Any], output: Path, style: str) -> None:
-    from counterpoint.evaluation import exports, findings, tables
+    from counterpoint.evaluation import exports, findings, tables, verdicts
 
-    for notice in findings.notices(results):
+    opening = [f"{verdict}\n" for verdict in verdicts.verdicts(results)]
+    for notice in (*opening, *findings.notices(results)):
         print(notice, file=sys.stdout if style == "text" else sys.stderr)
     if style == "text":
         for table in (*tables.all_details(results), tables.overview(results, with_intervals=False)):

@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Table
 
 from counterpoint.cli import flags
-from counterpoint.cli.reading import read_text
 from counterpoint.cli.tables import show_table
+from counterpoint.documents.files import read_text
 
 if TYPE_CHECKING:
     from counterpoint.extraction.check import DivergenceCheck

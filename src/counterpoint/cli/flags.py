@@ -45,6 +45,12 @@ MethodSpec = Annotated[
 MethodFiles = Annotated[
     list[Path] | None, typer.Option("--method-file", help="A Python file with your own method. Repeatable.")
 ]
+ContextTexts = Annotated[list[str] | None, prompt_flag("A document to answer from. Repeatable.")]
+ContextFiles = Annotated[
+    list[Path] | None, prompt_flag("A file or a folder to answer from: text, PDF, Word or HTML. Repeatable.")
+]
+ContextEncoding = Annotated[str, prompt_flag("The encoding of the context files.")]
+SystemText = Annotated[str | None, prompt_flag("A system message, for a chat model.")]
 Dtype = Annotated[str | None, model_flag(EngineConfig.model_fields["dtype"].description)]
 Device = Annotated[str | None, model_flag(EngineConfig.model_fields["device"].description)]
 TrustRemoteCode = Annotated[

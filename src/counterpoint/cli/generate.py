@@ -2,20 +2,19 @@
 
 import json
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
 
 from counterpoint.cli import flags
-from counterpoint.cli.citations import check_lines, citation_lines, document_names
+from counterpoint.cli.citations import check_lines, citation_lines
 from counterpoint.cli.flags import prompt_flag, with_groups
-from counterpoint.cli.reading import read_text
+from counterpoint.cli.reading import read_context
 from counterpoint.cli.trace import shaded, show_trace
 from counterpoint.errors import InputError, warn
 from counterpoint.options import DEFAULT_MAX_TOKENS, read_options
-from counterpoint.request import Request
+from counterpoint.request import Message, Request
 
 
 @with_groups
@@ -29,9 +28,10 @@ def generate(
     trace_top: Annotated[
         int | None, typer.Option(help="With --trace and --json: this many of each branch's best tokens.")
     ] = None,
-    context: Annotated[list[str] | None, prompt_flag("A document to answer from. Repeatable.")] = None,
-    context_file: Annotated[list[Path] | None, prompt_flag("A text file to answer from. Repeatable.")] = None,
-    encoding: Annotated[str, prompt_flag("The encoding of the context files.")] = "utf-8",
+    context: flags.ContextTexts = None,
+    context_file: flags.ContextFiles = None,
+    encoding: flags.ContextEncoding = "utf-8",
+    system: flags.SystemText = None,
     prompt: Annotated[str | None, prompt_flag("A verbatim prompt, in place of a question.")] = None,
     contrast_prompt: Annotated[str | None, prompt_flag("The verbatim prompt without the context.")] = None,
     logprobs: Annotated[
@@ -46,9 +46,18 @@ def generate(
     loading: flags.BackendLoading,
 ) -> None:
     """Stream one answer."""
-    documents = [*(context or []), *(read_text(path, encoding) for path in context_file or [])]
+    documents = read_context(context, context_file, encoding)
+    if system is not None and (prompt is not None or wording.chat is False):
+        raise InputError("--system is a message for the chat template, which --prompt and --no-chat skip.")
+    messages: list[Message] = [
+        {"role": "system", "content": system},
+        {"role": "user", "content": question or ""},
+    ]
+    if system is not None and not (question or wording.template):
+        raise InputError("--system needs a question to go with it.")
     request = Request(
-        question,
+        question if system is None else None,
+        messages=None if system is None else messages,
         context=documents,
         prompt=prompt,
         contrast_prompt=contrast_prompt,
@@ -65,7 +74,7 @@ def generate(
     options = read_options(request.options)
     if (logprobs is not None or trace_top) and not as_json:
         raise InputError(f"{'--trace-top' if trace_top else '--logprobs'} shows only with --json. Add it.")
-    if documents and not any(map(str.strip, documents)):
+    if documents and not any(document.text.strip() for document in documents):
         warn("The context is blank, so it counts as no context.")
 
     from counterpoint.backends.registry import loading_for
@@ -97,11 +106,10 @@ def generate(
     print(flush=True)
     if completion.trace:
         show_trace(console, completion.trace)
-    names = document_names(context or [], context_file or [])
     if completion.citations:
-        print(*citation_lines(completion.citations, names), sep="\n")
+        print(*citation_lines(completion.citations), sep="\n")
     if completion.check:
-        print("", *check_lines(completion.check, names), sep="\n")
+        print("", *check_lines(completion.check), sep="\n")
 
     usage = completion.usage
     facts = [f"{usage.prompt_tokens} prompt tokens", f"{usage.completion_tokens} written"]

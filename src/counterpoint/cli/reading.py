@@ -1,26 +1,20 @@
-"""Reads what flags hold or point to: a text file, a JSON object, or NAME=VALUE pairs."""
+"""Reads what flags hold or point to: documents, a JSON object, or NAME=VALUE pairs."""
 
 import json
 from pathlib import Path
 from typing import Any
 
+from counterpoint.documents.document import Document
+from counterpoint.documents.files import read_documents
 from counterpoint.errors import InputError
-from counterpoint.text_files import open_text
-
-MAX_FILE_BYTES = 64 * 2**20
 
 
-def read_text(path: Path, encoding: str, flag: str | None = "--encoding") -> str:
-    """Read a document, without the trailing and non-breaking spaces that editors add unseen.
-
-    `encoding` and `flag` are those of `open_text`.
-    """
-    with open_text(path, encoding, flag) as file:
-        text = file.read(MAX_FILE_BYTES + 1)
-    if len(text.encode()) > MAX_FILE_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_FILE_BYTES // 2**20} MiB. Give a part of it.")
-    lines = text.replace("\xa0", " ").splitlines()
-    return "\n".join(line.rstrip() for line in lines).strip()
+def read_context(texts: list[str] | None, paths: list[Path] | None, encoding: str) -> list[Document] | None:
+    """Return the documents of `--context`, and then those of `--context-file`, or `None` without either."""
+    documents = [Document(text) for text in texts or []]
+    for path in paths or []:
+        documents += read_documents(path, encoding, encoding_flag="--encoding")
+    return documents or None
 
 
 def read_json_object(flag: str, text: str) -> dict[str, Any]:

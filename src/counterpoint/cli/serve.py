@@ -10,7 +10,8 @@ import typer
 from counterpoint.cli import flags
 from counterpoint.errors import InputError, needing_extra
 from counterpoint.options import check_combination, read_options
-from counterpoint.prompts.inline import read_delimiters
+from counterpoint.prompts.layouts import read_delimiters
+from counterpoint.prompts.templates import find_template
 from counterpoint.server.settings import Limits, ServerSettings
 
 KEY_VARIABLE = "COUNTERPOINT_API_KEY"
@@ -43,6 +44,9 @@ def serve(
     method_files: flags.MethodFiles = None,
     context_between: Annotated[
         list[str] | None, flags.prompt_flag("More delimiters of context, as '<docs>...</docs>'. Repeatable.")
+    ] = None,
+    template: Annotated[
+        str | None, flags.prompt_flag("The wording around a request's documents, as in eval and generate.")
     ] = None,
     host: Annotated[str, server_flag("The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, server_flag("0 takes any free port.", min=0, max=65535)] = 8000,
@@ -78,8 +82,9 @@ def serve(
     checkers: flags.Checkers,
     loading: flags.BatchLoading,
 ) -> None:
-    """Serve OpenAI's API, and a page that shows the contrast. Decoding flags set the requests' defaults."""
+    """Serve OpenAI's and Anthropic's APIs, and an inspection page. Decoding flags set requests' defaults."""
     defaults = read_options(decoding.given())
+    find_template(template)
     check_combination(defaults)
     if (defaults.max_tokens or 0) > limits.max_output_tokens or defaults.beams > limits.max_beams:
         raise InputError(
@@ -92,6 +97,7 @@ def serve(
         adapters=_named("--adapter", "DIR", adapter),
         amateurs=_named("--amateur", "MODEL", amateur),
         delimiters=[read_delimiters(text) for text in context_between or []],
+        template=template,
         options=decoding.given(),
         checking=checkers.given(),
         share_prefixes=share_prefixes,

@@ -44,7 +44,7 @@ def tune(
     decoding: flags.Decoding,
     loading: flags.Loading,
 ) -> None:
-    """Find the best method and settings for your data, and confirm them on rows that the search never saw."""
+    """Find the best method and settings for your data, if any clearly beats plain decoding."""
     with needing_extra("eval", "tune"):
         from counterpoint.evaluation.tuning.tune import tune as run
     from counterpoint.methods import load_methods
@@ -72,9 +72,9 @@ def _show(result: "Tuning") -> None:
     )
     gain = result.gain
     print(
-        f"On {gain.rows} other questions, {result.winner} had {result.metric} "
+        f"On {gain.rows} questions, {result.winner} had {result.metric} "
         f"{result.winner_score:.1%} and plain {result.plain_score:.1%}: {100 * gain.value:+.1f} points, "
-        f"with a 95% interval of {100 * (gain.low or 0):+.1f} to {100 * (gain.high or 0):+.1f}."
+        f"or {100 * (gain.low or 0):+.1f} to {100 * (gain.high or 0):+.1f} once luck is allowed for."
     )
     print("Use this method:" if gain.sign > 0 else "Nothing clearly beats plain. Use this method:")
     print(result.method)

@@ -41,7 +41,7 @@ def answer_to_check(row: Row, options: Mapping[str, Any]) -> CheckRequest | str:
     """Return the row's answer with its request, which gets these `options`, or why the row has none."""
     if row.error:
         return row.error
-    answer, request = row.text, row.request(**options)
+    answer, request = row.text, row.request(context=row.documents or None, **options)
     if answer is None:
         return f"{row.place}: it has no answer to check."
     return CheckRequest(answer, request)

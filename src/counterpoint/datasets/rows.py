@@ -17,8 +17,9 @@ from counterpoint.datasets.values import (
     tidy,
     unpack,
 )
+from counterpoint.documents.document import Document
 from counterpoint.errors import InputError
-from counterpoint.prompts.inline import STOCK_DELIMITERS, Delimiters
+from counterpoint.prompts.layouts import Delimiters
 from counterpoint.prompts.templates import find_template
 from counterpoint.request import Message, Request, is_list_of
 
@@ -36,6 +37,8 @@ class Row:
     """Why the row cannot be used. Its other fields are then empty."""
     question: str | None = None
     context: tuple[str, ...] = ()
+    documents: tuple[Document, ...] = field(default=(), repr=False)
+    """The same texts, with their titles, ids and metadata."""
     messages: Sequence[Message] | None = None
     prompt: str | None = None
     contrast_prompt: str | None = None
@@ -69,7 +72,7 @@ class Row:
             "prompt": self.prompt,
             "contrast_prompt": self.contrast_prompt,
             "context_between": self.context_between or None,
-            "context_in_tools": bool(self.messages and self.context_between) or None,
+            "find_context": bool(self.messages and self.context_between) or None,
         }
         return Request(**fields | changes)
 
@@ -125,9 +128,10 @@ def read_fields(
     if fields["prompt"] and isinstance(values.get("contrast_prompt"), str):
         fields["contrast_prompt"] = values["contrast_prompt"]  # a blank one is a prompt too
 
-    fields["context"] = _tidy_all(read_documents("context", values.get("context"), from_table))
-    facts = _tidy_all(read_documents("fact_source", values.get("fact_source"), from_table))
-    fields["fact_source"] = "\n\n".join(facts) or None
+    fields["documents"] = tuple(read_documents("context", values.get("context"), from_table))
+    fields["context"] = tuple(document.text for document in fields["documents"])
+    facts = read_documents("fact_source", values.get("fact_source"), from_table)
+    fields["fact_source"] = "\n\n".join(document.text for document in facts) or None
 
     messages = _read_messages(values.get("messages"))
     # A log may end with the answer that was given.
@@ -136,7 +140,7 @@ def read_fields(
         fields["reference"] = fields["reference"] or (given if isinstance(given, str) else None)
     fields["messages"] = messages or None
     if (messages or fields["prompt"]) and not fields["context"] and fields["contrast_prompt"] is None:
-        fields["context_between"] = (*delimiters, *(STOCK_DELIMITERS if messages else ()))
+        fields["context_between"] = tuple(delimiters)
 
     fields |= _read_gold(values, from_table, separator)
     if fields["reference"]:

@@ -16,7 +16,7 @@ from counterpoint.datasets.rows import Row, read_fields, read_id
 from counterpoint.datasets.tables import read_csv, read_xlsx
 from counterpoint.errors import InputError
 from counterpoint.prompts.context import RequestContext
-from counterpoint.prompts.inline import read_delimiters
+from counterpoint.prompts.layouts import read_delimiters
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 CSV_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")

@@ -3,14 +3,17 @@
 Each function takes the field's `name` for its messages, and raises `InputError` for a bad value.
 """
 
+import json
 import math
 import re
 import unicodedata
+from dataclasses import replace
 from typing import Any
 
 from counterpoint.datasets.columns import choice_label
 from counterpoint.datasets.literals import parse_literal
 from counterpoint.datasets.records import Unreadable
+from counterpoint.documents.document import Document
 from counterpoint.errors import InputError
 
 _TEXT_KEYS = ("text", "page_content", "content", "aliases")
@@ -20,6 +23,15 @@ _BOOKKEEPING = re.compile(
     r"|(\w*_)?(score|rank): -?[\d.]+(e-?\d+)?$|type: (document|text)$",
     re.IGNORECASE,
 )
+
+
+class _TitledText(Document):
+    """A row's document, whose text has its title in it already."""
+
+    @property
+    def heading(self) -> str:
+        """Nothing."""
+        return ""
 
 
 def tidy(text: str) -> str:
@@ -89,14 +101,17 @@ def read_texts(name: str, value: Any) -> list[str]:
     return [text] if text else []
 
 
-def read_documents(name: str, value: Any, from_table: bool) -> list[str]:
-    """Return the documents in a value. `from_table` says that the file can hold a list only as text."""
+def read_documents(name: str, value: Any, from_table: bool) -> list[Document]:
+    """Return the documents in a value that are not blank. Each text opens with its title, if it has one.
+
+    `from_table` says that the file can hold a list only as text.
+    """
     if isinstance(value, str):
         parsed = unpack(value, None)
         items = parsed if isinstance(parsed, list) else [parsed]
         if isinstance(parsed, Unreadable) or all(_is_written_document(item, from_table) for item in items):
             value = parsed
-    return _documents(name, value)
+    return [replace(found, text=tidy(found.text)) for found in _documents(name, value) if found.text.strip()]
 
 
 def read_choices(value: Any) -> tuple[list[str], list[str]]:
@@ -138,21 +153,31 @@ def _is_written_document(item: object, from_table: bool) -> bool:
     return isinstance(item, str) or (item is None and from_table)
 
 
-def _documents(name: str, value: Any) -> list[str]:
+def _documents(name: str, value: Any) -> list[Document]:
     if isinstance(value, list):
-        return [text for item in value for text in _documents(name, item)]
+        return [document for item in value for document in _documents(name, item)]
     if not (isinstance(value, dict) and (text_key := _text_key(value))):
-        return read_texts(name, value)
+        return list(map(Document, read_texts(name, value)))
     if value[text_key] and isinstance(value[text_key], list):
         # Data sets hold a list of objects as an object of lists.
         count = len(value[text_key])
         lists = {key: item for key, item in value.items() if isinstance(item, list) and len(item) == count}
         objects = [value | {key: item[index] for key, item in lists.items()} for index in range(count)]
         return _documents(name, objects)
-    lines = [*read_texts(name, value.get("title")), *_documents(name, value[text_key])]
+    titles = read_texts(name, value.get("title"))
+    lines = [*titles, *(document.text for document in _documents(name, value[text_key]))]
     for key, item in value.items():
         if key not in ("title", text_key):
             text = str(item or "") if isinstance(item, list | dict | bytes) else read_scalar(name, item)
             if text and not _BOOKKEEPING.match(f"{key}: {text}"):
                 lines.append(f"{key}: {text}")
-    return ["\n".join(lines)] if lines else []
+    given_id, metadata = value.get("id"), value.get("metadata")
+    # Through JSON, because a Parquet file can hold dates and NaN, and the output cannot.
+    metadata = json.loads(json.dumps(metadata, default=str), parse_constant=lambda _: None)
+    document = _TitledText(
+        "\n".join(lines),
+        tidy(" ".join(titles)) or None,
+        given_id if isinstance(given_id, str | int) else None,
+        metadata if isinstance(metadata, dict) else None,
+    )
+    return [document]

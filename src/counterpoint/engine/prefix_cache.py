@@ -1,9 +1,10 @@
 """Reuses the cache of any text that begins as a new one does, whether it is finished or still running."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from counterpoint.engine.lane import Lane
+from counterpoint.sequences import common_length
 
 # Fewer tokens than this are quicker to compute than to look up.
 WORTH_REUSING = 8
@@ -20,12 +21,6 @@ def shared_length(lane: Lane, other: Lane) -> int:
     if max(len(lane.tokens), len(other.tokens)) > runner.rope_switch:
         return 0
     return min(common_length(lane.tokens, other.tokens), lane.reusable)
-
-
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """How many first tokens two texts have in common."""
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
 
 
 class PrefixCache:

@@ -174,6 +174,9 @@ class Scheduler:
         if length < least:
             return False
         self.tokens_reused += length - lane.cached
+        # After a preemption, or while citing, a job reuses more than its prompt.
+        if job.lanes and lane is job.lanes[0] and donor not in job.live_lanes and not job.has_run:
+            job.output.cached_tokens += length - lane.cached
         lane.adopt(donor, length)
         self.prefixes.touch(donor)
         job.reuses_prefix |= donor not in job.live_lanes

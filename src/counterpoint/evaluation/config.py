@@ -162,6 +162,7 @@ class Comparison(CheckedSettings):
     """What the systems are set against, and how they are run."""
 
     baseline: str | None = None
+    decide_by: str | None = None
     also_against: Names = Field(default_factory=list)
     group_by: Names = Field(default_factory=list)
     conflicting: str | None = None

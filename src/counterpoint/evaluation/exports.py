@@ -10,11 +10,12 @@ from tabulate import tabulate
 from counterpoint.evaluation.findings import notices
 from counterpoint.evaluation.results import Results
 from counterpoint.evaluation.tables import Table, all_details, grid
+from counterpoint.evaluation.verdicts import verdicts
 
 
 def as_summary(results: Results) -> str:
     """Every figure in Markdown. It leaves out the warnings, since they may quote a row."""
-    parts = [f"{_escaped(notice)}\n" for notice in notices(results)]
+    parts = [f"{_escaped(str(opening))}\n" for opening in (*verdicts(results), *notices(results))]
     parts.append(f"Differences are from {_escaped(results['baseline'])}, and paired by row.\n")
     parts += [f"## {_escaped(table.title)}\n\n{as_markdown(table)}" for table in all_details(results)]
     return "\n".join(parts)

@@ -26,7 +26,7 @@ from counterpoint.evaluation.harness_model import CounterpointLM
 from counterpoint.evaluation.results import Results, check_comparison
 from counterpoint.evaluation.runs import Dataset, SystemRun
 from counterpoint.evaluation.systems import Stage, file_name, identity, in_loading_order
-from counterpoint.prompts.inline import read_delimiters
+from counterpoint.prompts.layouts import read_delimiters
 from counterpoint.text_files import open_text
 
 Sample = dict[str, Any]

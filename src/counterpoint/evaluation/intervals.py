@@ -32,6 +32,13 @@ class Estimate:
             return 0
         return (self.low > 0) - (self.high < 0)
 
+    def widened(self, factor: float) -> "Estimate":
+        """The estimate with each end of its interval that many times as far from the figure."""
+        if self.low is None or self.high is None:
+            return self
+        low, high = (self.value + factor * (end - self.value) for end in (self.low, self.high))
+        return Estimate(self.value, low, high, self.rows)
+
     def within(self, least: float, most: float) -> "Estimate":
         """The estimate with its interval cut to what is possible. With no interval, it spans all of that."""
         if self.low is not None and self.high is not None:

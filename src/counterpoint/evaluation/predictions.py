@@ -21,6 +21,7 @@ from counterpoint.evaluation.systems import Stage, file_name, identity
 from counterpoint.evaluation.tasks import CHAT_MAX_TOKENS, Ask, WholeText
 from counterpoint.evaluation.windows import DEFAULT_WINDOW, rolling_windows
 from counterpoint.llm import LLM
+from counterpoint.prompts.templates import with_papers_wording
 from counterpoint.request import Query, Request, TokenQuery
 
 CONFIDENCE_BINS = 20
@@ -88,7 +89,7 @@ def predict(
         answers = stage.ask(systems, partial(answer_items, dataset.task, not stage.together), items)
         label = f"{dataset.name}, {systems[0].name if len(systems) == 1 else f'{len(systems)} systems'}"
         total = len(dataset.rows) * len(writers)
-        answers = with_progress(answers, label, total, total - len(missing))
+        answers = with_progress(answers, label, total, total - len(missing), stage.activity)
         for answer, (ledger, index) in zip(answers, missing, strict=True):
             ledger.save(index, answer)
     return [replace(writers[ledger.file].run(), system=ledger.system) for ledger in ledgers]
@@ -124,6 +125,8 @@ def _for_model(ask: Any, system: System, task: str, llm: LLM, window: int | None
     if not isinstance(ask, Request):
         return ask
     ask = replace(ask, method=ask.method or system.spec)
+    if system.released_method:
+        ask = with_papers_wording(ask)
     if ask.prompt is not None or ask.chat is False or not llm.tokenizer.chat_template:
         return replace(ask, first_line=True) if task == "qa" and ask.first_line is None else ask
     # The context methods turn thinking off, and the systems must differ by their methods alone.

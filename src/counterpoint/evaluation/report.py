@@ -12,10 +12,10 @@ from counterpoint.evaluation.plots import draw_all
 from counterpoint.evaluation.records import ROWS_FILE, RowRecord, row_records
 from counterpoint.evaluation.results import RESULTS_FILE, Entry, Results
 from counterpoint.evaluation.runs import SystemRun, group_by_dataset
+from counterpoint.evaluation.shading import shaded_parts
+from counterpoint.evaluation.verdicts import verdicts
 
 EXAMPLES = 12
-# The least effect for each shade, weakest first.
-SHADES = (0.05, 0.2, 0.5)
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ def write_report(
     write_text(folder / "summary.md", exports.as_summary(results))
     write_text(folder / "table.tex", exports.as_latex(overview))
 
-    traces = {
-        (run.dataset.name, run.system.name, row.id): prediction.get("trace")
+    predictions = {
+        (run.dataset.name, run.system.name, row.id): prediction
         for run in runs
         for _, row, prediction in run.answers()
     }
@@ -56,16 +56,29 @@ def write_report(
     template = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     page = template.get_template("report.html.jinja").render(
         results=results,
+        verdicts=verdicts(results),
         notices=findings.notices(results),
         findings=findings.findings(results),
         overview=overview,
         details=list(tables.all_details(results)),
         plots=draw_all(runs, results | plotted),
         disagreements=[_disagreements(entries, records) for entries in tables.by_dataset(results).values()],
-        traces=traces,
-        shade=lambda effect: sum(effect >= least for least in SHADES),
+        shaded=lambda *key: shaded_parts(predictions.get(key, {})),
+        number=tables.number,
+        failures=_failures(records),
     )
     write_text(folder / "report.html", page)
+
+
+def _failures(records: Sequence[RowRecord]) -> tables.Table:
+    """Each failed row with its reason. Systems that failed for one reason share a line."""
+    rows = []
+    for record in records:
+        errors = {name: outcome["error"] for name, outcome in record["systems"].items() if outcome["error"]}
+        for reason in dict.fromkeys(errors.values()):
+            systems = ", ".join(name for name, error in errors.items() if error == reason)
+            rows.append([record["dataset"], str(record["id"]), systems, reason])
+    return tables.Table("Failed rows", ["data set", "row", "system", "reason"], rows, 4)
 
 
 def _disagreements(entries: Sequence[Entry], records: Sequence[RowRecord]) -> Disagreements:

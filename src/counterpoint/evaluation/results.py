@@ -100,6 +100,7 @@ class _DatasetTable:
             "without_context": sum(bool(prediction.get("without_context")) for prediction in done),
             "unparsed": dict(run.unparsed),
             "tokens_per_second": tokens / seconds if seconds else None,
+            "seconds_per_row": seconds / len(timed) if timed else None,
             "predictions": run.file,
             **self._figures(run, range(len(run.predictions))),
             "divergence_by_step": [vars(step) for step in by_step(run, "divergence").values()],
@@ -155,11 +156,17 @@ def summarise(entries: list[Entry], metrics: Sequence[Metric], comparison: Compa
     used = {name for entry in entries for name in entry["intervals"]}
     by_name = {metric.name: metric for metric in metrics if metric.name in used}
     metrics = sorted(by_name.values(), key=lambda metric: metric.diagnostic)
+    graded = [metric.name for metric in metrics if not metric.diagnostic]
+    if graded and comparison.decide_by not in (None, *graded):
+        raise InputError(
+            f"--decide-by cannot be {comparison.decide_by!r}. Use {', '.join(graded)}. The answers are saved."
+        )
     latest = [entry for entry in entries if not entry.get("replaced")]
     return {
         "format_version": FORMAT_VERSION,
         "counterpoint": version("counterpoint"),
         "baseline": entries[-1]["baseline"],
+        "decide_by": comparison.decide_by,
         "measures": {metric.name: vars(metric) for metric in metrics},
         "results": entries,
         "averages": _averages(latest, metrics),

@@ -149,6 +149,11 @@ class Stage:
             return self.cluster.spread(Assignment(*self._arguments(systems[0]), specs, answer), items)
         return iter(answer(self.load(systems[0]), items))
 
+    def activity(self) -> str:
+        """How much work the model that is held here has done, for a progress bar."""
+        llm = self._llm
+        return f"{llm.stats.tokens_fed:,} tokens computed" if llm else ""
+
     def _arguments(self, system: System) -> tuple[str, dict[str, Any]]:
         model, loading = system.model, loading_for([system.method], system.loading)
         if self.together and backend_of(loading).has_logits_cache:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from counterpoint.evaluation.measures.diagnostics import ANSWER_TOKENS
 from counterpoint.evaluation.results import Entry, Results
 
 Fields = Mapping[str, Any]
@@ -25,10 +26,13 @@ class Table:
 
 
 def number(value: float, measure: Fields, sign: str = "") -> str:
-    """A figure, rounded. A fraction becomes a percentage. With `sign="+"`, a gain shows its sign."""
+    """A figure, at its measure's precision. A fraction becomes a percentage.
+
+    With `sign="+"`, a gain shows its sign.
+    """
     if measure["fraction"]:
         return f"{value * 100:{sign}.1f}"
-    return f"{value:{sign}.{1 if abs(value) >= 10 else 3}f}"
+    return f"{value:{sign}.{1 if measure.get('name') == ANSWER_TOKENS.name else 3}f}"
 
 
 def span(estimate: Fields, measure: Fields, sign: str = "") -> str:

@@ -12,6 +12,7 @@ from counterpoint.evaluation.runs import Dataset
 from counterpoint.methods import Combined, Method, Plain, parse_method
 from counterpoint.planning.checks import check_request, check_scores, needs_context, outline_branches
 from counterpoint.prompts.context import RequestContext
+from counterpoint.prompts.released import with_released_delimiters
 from counterpoint.prompts.templates import find_template
 from counterpoint.request import Query, Request
 
@@ -19,7 +20,7 @@ from counterpoint.request import Query, Request
 MAX_TOKENS: dict[str, int] = {"qa": 32, "summary": 100, "open": 256, "long": 2048}
 CHAT_MAX_TOKENS: dict[str, int] = {"qa": 1024, "summary": 1024, "open": 1024, "long": 4096}
 DEFAULT_SHOTS = 5
-SCORING_OPTIONS = ("truncate", "chat_template_kwargs")
+SCORING_OPTIONS = ("truncate", "retrieve", "chat_template_kwargs")
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Task:
             query = choice_query(row, examples, prompting, prompting.by_letter)
             return replace(query, request=replace(query.request, **options))
         if task == "likelihood":
-            return _likelihood(row, prompting, options)
+            return _likelihood(row, prompting, options, is_released=bool(system.released_method))
 
         options = {"max_tokens": MAX_TOKENS[task], **system.options}
         if options.get("temperature"):
@@ -87,6 +88,8 @@ class Task:
         if task == "qa" and not (row.answers or row.reference or row.unanswerable):
             raise InputError("it has no answer to compare with. If the right reply is to decline, write [].")
         request = _worded(row, task, prompting, options)
+        if system.released_method:
+            request = with_released_delimiters(request)
         return RequestContext(request).without() if prompting.no_context else request
 
 
@@ -115,9 +118,9 @@ def _under(ask: Ask, method: Method) -> Ask:
 
 def _worded(row: Row, task: str, prompting: Prompting, options: dict[str, Any]) -> Request:
     if row.prompt or row.messages:
-        if prompting.template:
+        if prompting.template and not (row.messages and row.context):
             raise InputError("it has a prompt or messages, so a template cannot apply. Leave out --template.")
-        return row.request(**options)
+        return row.request(template=prompting.template, **options)
     topic = row.topic or prompting.topic
     name = prompting.template or (("summary-topic" if topic else "summary") if task == "summary" else None)
     template = find_template(name)
@@ -140,7 +143,7 @@ def given_text(row: Row) -> str:
     return row.text or row.reference or ""
 
 
-def _likelihood(row: Row, prompting: Prompting, options: dict[str, Any]) -> Ask:
+def _likelihood(row: Row, prompting: Prompting, options: dict[str, Any], *, is_released: bool) -> Ask:
     text = given_text(row)
     if not text:
         raise InputError("it has no text to score.")
@@ -148,4 +151,6 @@ def _likelihood(row: Row, prompting: Prompting, options: dict[str, Any]) -> Ask:
         request = _worded(row, "long" if row.question else "summary", prompting, options)
     else:
         return WholeText(text)
+    if is_released:
+        request = with_released_delimiters(request)
     return Query(RequestContext(request).without() if prompting.no_context else request, [text])

@@ -51,11 +51,12 @@ def apply_method(
     eos: tuple[int, ...] = (),
     exits: Sequence[Tensor] = (),
     states: Sequence[Any] | None = None,
+    previous: Sequence[int] = (),
 ) -> Verdict:
     """Run a method's rule on `logits`, which has one [rows, head size] tensor for each branch.
 
     Ids from `vocabulary_size` up are banned in every row, and `banned` lists more ids for each row. `exits`
-    are the logits of early layers. `eos` and `states` go into the `Step` as they are.
+    are the logits of early layers. `eos`, `states` and `previous` go into the `Step` as they are.
     """
     main = logits[0]
     width = max(branch.shape[-1] for branch in logits)
@@ -72,7 +73,7 @@ def apply_method(
         if len(tokens):
             indices = torch.as_tensor(tokens).to(main.device, non_blocking=main.is_cuda)
             allowed[row].index_fill_(0, indices, False)
-    step = Step(logprobs, allowed, eos, tuple(map(normalise, exits)), states or [None] * len(main))
+    step = Step(logprobs, allowed, eos, tuple(map(normalise, exits)), states or [None] * len(main), previous)
     return Verdict(method, step, run_rule(method, step))
 
 

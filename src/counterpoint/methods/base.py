@@ -118,6 +118,8 @@ class Opening:
     """Gives a token's text, with any space before it."""
     logprobs: Tensor | None = None
     """When scoring: the main branch's log-probabilities at the prompt's last `prompt_history` positions."""
+    chat: bool = False
+    """Whether the prompts were written by a chat template."""
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,8 @@ class Step:
     """Log-probabilities at each of the main branch's `exits`."""
     states: Sequence[Any] = ()
     """The method's state for each row."""
+    previous: Sequence[int] = ()
+    """The token before each row's, in the main branch. Before the first, it is the prompt's last."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ class OutputHandle(Generic[R]):
         self.error: Exception | None = None
         self.done = False
         self.cancelled = False
+        self.cached_tokens = 0
+        """How much of the main branch's prompt came from another request's cache."""
 
     def finish(self, error: Exception | None = None) -> None:
         """Marks the job as ended, with its `result` or with an error."""

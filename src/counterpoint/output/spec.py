@@ -23,6 +23,8 @@ class GenerationSpec:
     texts: TokenTexts
     prompt: tuple[int, ...]
     """The main branch's."""
+    chat: bool
+    """Whether a chat template wrote it."""
     continues_text: bool
     """Whether the answer follows the prompt directly, and so keeps a space at its start."""
     phase: Phase

@@ -61,7 +61,7 @@ class AsyncStream(AsyncIterator[Piece]):
     """
 
     def __init__(self, output: TextHandle, events: asyncio.Queue[Event]) -> None:
-        self._events = events
+        self._events, self._output = events, output
         self._ended = False
         self._cancel = weakref.finalize(self, setattr, output, "cancelled", True)
         self.method = output.spec.method
@@ -74,6 +74,11 @@ class AsyncStream(AsyncIterator[Piece]):
         """As in `Completion.notes`."""
         self.completion: Completion | None = None
         """The whole result, once the last piece has been read."""
+
+    @property
+    def cached_tokens(self) -> int:
+        """How much of the prompt came from the prefix cache. It is final once the first piece has come."""
+        return self._output.cached_tokens
 
     async def __anext__(self) -> Piece:
         event = None if self._ended else await self._events.get()

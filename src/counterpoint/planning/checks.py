@@ -8,9 +8,15 @@ from counterpoint.methods.base import Lookahead
 from counterpoint.options import DecodingOptions, check_combination, read_options
 from counterpoint.prompts.builder import check_template_fields
 from counterpoint.prompts.context import RequestContext
+from counterpoint.prompts.inline import seems_to_carry_documents
 from counterpoint.prompts.omissions import check_citable
 from counterpoint.prompts.templates import find_template
 from counterpoint.request import Request
+
+UNMARKED_DOCUMENTS = (
+    "This request seems to carry documents, but none was found, so it ran as plain. Give them as the "
+    "context, or put them between <context> and </context> in a message."
+)
 
 
 def check_request(request: Request) -> Method:
@@ -26,13 +32,25 @@ def choose_method(request: Request) -> Method:
     request.validate()
     if request.cite:
         check_citable(request)
-    if request.check or request.abstain not in (None, False):
+    if request.check or read_options({"abstain": request.abstain}).abstain is not None:
         check_documents_are_marked(request)
-    if request.prompt is None and request.messages is None:
+    if request.prompt is None and (request.messages is None or request.template or request.topic):
         check_template_fields(request, find_template(request.template))
     if request.method is None:
         return AdaCAD() if RequestContext(request).has_context else Plain()
     return parse_method(request.method)
+
+
+def note_on_unmarked_documents(request: Request) -> list[str]:
+    """Says so if a request that gets `plain` for want of a context seems to carry one all the same."""
+    if request.method is not None or request.prompt is not None or request.find_context is False:
+        return []
+    source = RequestContext(request)
+    texts = [
+        request.question or "",
+        *(turn["content"] for turn in source.turns if turn["role"] != "assistant"),
+    ]
+    return [UNMARKED_DOCUMENTS] if not source.has_context and seems_to_carry_documents(texts) else []
 
 
 def check_documents_are_marked(request: Request) -> None:

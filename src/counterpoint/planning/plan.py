@@ -77,3 +77,5 @@ class ScoringPlan:
     continuations: Sequence[Sequence[int]]
     mask_floor: float | None
     texts: TokenTexts
+    chat: bool
+    """Whether a chat template wrote the prompts."""

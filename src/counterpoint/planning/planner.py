@@ -22,12 +22,14 @@ from counterpoint.planning.checks import (
     check_scores,
     choose_method,
     needs_context,
+    note_on_unmarked_documents,
 )
 from counterpoint.planning.plan import GenerationPlan, Plan, ScoringPlan
 from counterpoint.planning.store import ModelStore
 from counterpoint.prompts.continuations import given_tokens, split_continuations
 from counterpoint.prompts.fitting import fit_prompts
 from counterpoint.prompts.omissions import omissions
+from counterpoint.prompts.selection import with_documents_read, with_passages_picked
 from counterpoint.prompts.templates import find_template
 from counterpoint.request import PRIVATE, Request, TokenQuery, is_list_of
 from counterpoint.runners.budget import show_size
@@ -81,8 +83,11 @@ class Planner:
         self, request: Request, samples: int = 1, fill_up_to: int | None = None
     ) -> list[GenerationPlan]:
         """Plans that many answers to one request. `fill_up_to` is as in `LLM.astream_samples`."""
+        request = with_documents_read(request)
         method = choose_method(request)
         options = read_options(request.options)
+        request, notes = with_passages_picked(request, options.retrieve)
+        notes += note_on_unmarked_documents(request)
         check_options(method, options)
         self._check_token_options(options)
         plan = self._choose_weights(request, method, options, scoring=False)
@@ -102,8 +107,9 @@ class Planner:
         plan = self._with_prompts(plan, prompts.tokens)
         max_tokens = self._max_tokens(plan, options, fill_up_to)
 
+        continues_turn = bool(template_arguments.get("continue_final_message"))
         omitted = None
-        if options.cite:
+        if options.cite and prompts.context_characters:
             main = plan.branches[0].prompter
             omitted = omissions(request, main, template_arguments, options.cite, prompts.context_characters)
         spec = GenerationSpec(
@@ -113,10 +119,11 @@ class Planner:
             model=self._info,
             texts=self._texts,
             prompt=tuple(prompts.tokens[0]),
-            continues_text=not is_chat and not self._info.has_encoder,
+            chat=is_chat,
+            continues_text=(continues_turn or not is_chat) and not self._info.has_encoder,
             phase=self._first_phase(prompts.texts[0]) if is_chat else "answering",
             usage=Usage(prompt_tokens=len(prompts.tokens[0]), truncated_tokens=prompts.truncated_tokens),
-            notes=prompts.notes,
+            notes=(*notes, *prompts.notes),
             omissions=omitted,
         )
         samplers = self._samplers(plan, spec, samples)
@@ -128,10 +135,12 @@ class Planner:
         self, request: Request, continuations: Sequence[str] | TokenQuery, mask_floor: float | None
     ) -> ScoringPlan:
         """Plans the scoring of continuations after a request's prompt."""
+        request = with_documents_read(request)
         method = choose_method(request)
         check_scores(method)
         _check_scoring_arguments(request, continuations, mask_floor)
         options = read_options(request.options)
+        request, _ = with_passages_picked(request, options.retrieve)
         plan = self._choose_weights(request, method, options, scoring=True)
         if isinstance(continuations, TokenQuery):
             prompts, targets = given_tokens(request, plan.prompters, continuations, self._info.has_encoder)
@@ -148,7 +157,7 @@ class Planner:
         for tokens in targets:
             self._check_tokens(tokens, self._info.vocabulary_size, self._info.name)
         self._check_memory(plan, max(map(len, targets), default=0), forks=0)
-        return ScoringPlan(plan, targets, mask_floor, self._texts)
+        return ScoringPlan(plan, targets, mask_floor, self._texts, self._store.main_builder.is_chat(request))
 
     def _choose_weights(
         self, request: Request, method: Method, options: DecodingOptions, *, scoring: bool
@@ -253,7 +262,7 @@ def _template_arguments(plan: Plan, options: DecodingOptions) -> dict[str, Any]:
 
 
 def _check_scoring_arguments(request: Request, continuations: object, mask_floor: object) -> None:
-    unused = sorted(request.options.keys() - {"truncate", "chat_template_kwargs"})
+    unused = sorted(request.options.keys() - {"truncate", "retrieve", "chat_template_kwargs"})
     if unused:
         raise InputError(f"{unused[0]} applies to generation, not to scoring. Leave it out.")
     if not (isinstance(continuations, TokenQuery) or is_list_of(continuations, str)):

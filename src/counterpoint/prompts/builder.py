@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 from counterpoint.errors import InputError, first_line
 from counterpoint.prompts.context import RequestContext
 from counterpoint.prompts.encoder import TextEncoder
-from counterpoint.prompts.templates import CHAT_QUESTION, find_template
+from counterpoint.prompts.templates import chat_wording, find_template
 from counterpoint.request import Message, Request, Template, TokenPrompt
 
 RESERVED_TEMPLATE_ARGUMENTS = ("tokenize", "add_generation_prompt", "conversation", "messages", "return_dict")
@@ -54,7 +54,7 @@ class PromptBuilder:
         values = {"context": context, "question": request.question or "", "topic": request.topic or ""}
         if not chat:
             return template.fill(self.encoder.shield(values))
-        turn = {"role": "user", "content": (template.for_chat or template).fill(values)}
+        turn = {"role": "user", "content": chat_wording(request.template, source.question).fill(values)}
         return self._render([turn], template_arguments)
 
     def tokens(self, request: Request, text: str) -> list[int]:
@@ -98,21 +98,23 @@ def _conversation(source: RequestContext, context: str) -> list[Message]:
     """The messages, with `context` where their passages stand, or else before the last user message."""
     if source.passages:
         return source.turns_with(context)
-    turns = list(source.turns)
-    if context:
+    request, turns = source.request, list(source.turns)
+    if context or request.template is not None:
         asked = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
         if not asked:
             raise InputError("The context goes into the last user message, and there is none. Add one.")
         turn = turns[asked[-1]]
-        content = CHAT_QUESTION.fill({"context": context, "question": turn["content"]})
+        values = {"context": context, "question": turn["content"], "topic": request.topic or ""}
+        content = chat_wording(request.template, turn["content"]).fill(values)
         turns[asked[-1]] = {**turn, "content": content}
     return turns
 
 
 def check_template_fields(request: Request, template: Template) -> None:
     """Refuse a request that lacks a field which the template needs, or gives one that it would drop."""
-    for name in ("question", "topic"):
-        given = bool((getattr(request, name) or "").strip())
+    source = RequestContext(request)
+    for name, value in (("question", source.question), ("topic", request.topic or "")):
+        given = bool(value.strip())
         if template.uses(name) and not given:
             others = ", messages or a prompt" if name == "question" and request.template is None else ""
             raise InputError(f"The request needs a {name}{others}.")
@@ -120,5 +122,5 @@ def check_template_fields(request: Request, template: Template) -> None:
             raise InputError(
                 f"The template has no place for the {name}. Leave it out, or use a template with {{{name}}}."
             )
-    if template.summary and not RequestContext(request).length:
+    if template.summary and not source.length:
         raise InputError("A summary needs a document. Give it as the context.")

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from counterpoint.documents.excerpts import Provenance, document_texts, provenance_of
 from counterpoint.prompts.inline import SEPARATOR, Passage, find_passages, has_text, in_place, with_passages
+from counterpoint.prompts.layouts import STOCK_LAYOUTS, delimited
 from counterpoint.prompts.messages import text_messages
 from counterpoint.request import Message, Request
 
@@ -41,8 +43,27 @@ class RequestContext:
     @cached_property
     def passages(self) -> list[Passage]:
         """The context that stands in the messages or the prompt."""
-        pairs, in_tools = self.request.context_between, self.request.context_in_tools
-        return find_passages(self.turns, pairs or (), bool(in_tools)) if pairs or in_tools else []
+        request = self.request
+        layouts = [*map(delimited, request.context_between or ())]
+        if self._looks_everywhere:
+            layouts += STOCK_LAYOUTS
+        in_tools = self._looks_everywhere if request.context_in_tools is None else request.context_in_tools
+        return find_passages(self.turns, layouts, in_tools) if layouts or in_tools else []
+
+    @property
+    def question(self) -> str:
+        """What is asked: the question, or else the last user message without its passages."""
+        if self.request.messages is None and not self.passages:
+            return self.request.question or ""
+        asked = [turn["content"] for turn in self.turns_with("") if turn["role"] == "user"]
+        return "".join(asked[-1:])
+
+    @property
+    def provenances(self) -> list[Provenance]:
+        """Where each of the `documents` came from."""
+        if self.passages:
+            return [Provenance(place, found.id, found.title) for place, found in enumerate(self.passages)]
+        return [provenance_of(text, place) for place, (text, _, _) in enumerate(self._spans)]
 
     @property
     def documents(self) -> list[str]:
@@ -88,20 +109,38 @@ class RequestContext:
         """Return what the context-free branch is asked, as a request of its own."""
         request = self._with_turns(self.turns_with(""))
         prompt = request.prompt if request.contrast_prompt is None else request.contrast_prompt
-        return replace(request, context=None, prompt=prompt, contrast_prompt=None)
+        return replace(request, prompt=prompt, contrast_prompt=None)
 
     def with_documents(self, documents: Sequence[str]) -> Request:
         """Return the same request with one of these texts in the place of each of its documents."""
         if not self.passages:
-            return replace(self.request, context=documents)
+            return replace(self.request, context=documents, find_context=False)
         return self._with_turns(in_place(self.turns, self.passages, documents))
 
     def _with_turns(self, turns: list[Message]) -> Request:
         """The request with these `turns`, in which no context is looked for again."""
-        request = replace(self.request, context_between=None, context_in_tools=None)
+        unset: dict[str, Any] = dict.fromkeys(
+            ("context", "context_between", "context_in_tools", "find_context")
+        )
+        request = replace(self.request, **unset)
         if request.messages is not None:
-            return replace(request, messages=turns)
+            request = replace(request, messages=turns)
+            # It stays unset where that changes nothing, because stored predictions are keyed on the fields.
+            return replace(request, find_context=False) if RequestContext(request).passages else request
         return replace(request, prompt=turns[0]["content"]) if self.passages else request
+
+    @cached_property
+    def _looks_everywhere(self) -> bool:
+        request = self.request
+        if request.find_context is not None:
+            return request.find_context
+        marks = (request.context_between, request.context_in_tools, request.template)
+        has_documents = any(text and not text.isspace() for text in self._given)
+        return request.messages is not None and not has_documents and all(mark is None for mark in marks)
+
+    @cached_property
+    def _given(self) -> Sequence[str]:
+        return document_texts(self.request.context)
 
     @cached_property
     def _not_blank(self) -> dict[int, tuple[str, int, int]]:
@@ -113,6 +152,4 @@ class RequestContext:
         """Each document as the string that holds it, and its start and end there."""
         if self.passages:
             return [(passage.content, passage.start, passage.end) for passage in self.passages]
-        context = self.request.context
-        documents = [context] if isinstance(context, str) else context or []
-        return [(document, 0, len(document)) for document in documents]
+        return [(document, 0, len(document)) for document in self._given]

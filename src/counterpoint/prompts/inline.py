@@ -1,31 +1,31 @@
 """Finds the context that an application has already put into its messages, and takes it out."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, islice
 
-from counterpoint.errors import InputError
+import regex
+
+from counterpoint.prompts.layouts import Layout
 from counterpoint.request import Message
-
-Delimiters = tuple[str, str]
 
 # Stands between the documents of a context.
 SEPARATOR = "\n\n"
-_NOT_SPACE = re.compile(r"\S")
+# A block with more parts than this stays one passage, so that it can still be cited.
+MAX_PARTS = 256
+# How many closers in a row are looked at, to find the one that ends a passage.
+MAX_CLOSERS = 64
+# A message seems to carry documents if it speaks of them and has this many characters, or four times as many.
+LONG_MESSAGE = 400
 
-_LLAMAINDEX_RULE = "-" * 21
-# What popular applications put around context, and the application's name.
-# An empty second delimiter means the end of the message.
-STOCK_DELIMITERS: dict[Delimiters, str] = {
-    ("<context>", "</context>"): "context-tags",
-    (f"\n{_LLAMAINDEX_RULE}\n", f"\n{_LLAMAINDEX_RULE}\n"): "llamaindex",
-    (f"\n{'-' * 20}\n", f"\n{'-' * 20}\n"): "llamaindex",
-    (f"more context below.\n{'-' * 12}\n", f"\n{'-' * 12}\n"): "llamaindex",
-    ("documents for the context:\n\n  ", "\n\n  Instruction: Based on the above documents"): "llamaindex",
-    (f"make up an answer.\n{'-' * 16}\n", ""): "langchain",
-    ("don't try to make up an answer.\n\n", "\n\nQuestion:"): "langchain",
-}
+_NOT_SPACE = regex.compile(r"\S")
+_ENDS_A_WORD = regex.compile(r"[\p{L},] \Z|[`'\"(\p{Pi}]\Z")
+_GOES_ON = regex.compile(r" \p{Ll}|[`'\".,;:)\p{Pf}]| ?(?:\n|\Z)")
+_NAMES_A_TAG = regex.compile(
+    r"[`'\"\p{Pf}](?:\s|[.,)])|[.,)]\s| ?(?:\.{3}|\u2026)"
+    r"|\s(?i:tags?|xml|blocks?|sections?|and|or|to|below|above)\b"
+)
+_SPEAKS_OF_DOCUMENTS = regex.compile(r"(?i)\b(?:context|documents?|passages?|sources?|excerpts?|articles?)\b")
 
 
 @dataclass(frozen=True)
@@ -36,18 +36,10 @@ class Passage:
     content: str
     start: int
     end: int
-    delimiters: Delimiters | None
-    """What encloses it, or `None` for a tool's result."""
-
-
-def read_delimiters(text: str) -> Delimiters:
-    """Read a pair of delimiters from `OPEN...CLOSE`, in which `\\n` is a line break."""
-    opener, dots, closer = text.replace("\\n", "\n").partition("...")
-    if not (dots and opener.strip()):
-        raise InputError(
-            f"Write the context's delimiters around three dots, as '<docs>...</docs>', not {text!r}."
-        )
-    return opener, closer
+    source: str
+    """The name of its layout, or `tools` for a tool's result."""
+    id: str | None = None
+    title: str | None = None
 
 
 def has_text(text: str, start: int, end: int) -> bool:
@@ -55,39 +47,97 @@ def has_text(text: str, start: int, end: int) -> bool:
     return _NOT_SPACE.search(text, start, end) is not None
 
 
-def find_passages(turns: Sequence[Message], pairs: Sequence[Delimiters], in_tools: bool) -> list[Passage]:
-    """Return the passages between the `pairs` of delimiters, and with `in_tools` the results of tool calls.
+def find_passages(turns: Sequence[Message], layouts: Sequence[Layout], in_tools: bool) -> list[Passage]:
+    """Return the passages that stand in one of the `layouts`, and with `in_tools` the results of tool calls.
 
-    In each message, only the first pair that encloses any text is used. Assistant messages are not searched.
+    In each message, only the first layout that finds any text is used. Assistant messages are not searched.
     """
     passages = []
     for index, turn in enumerate(turns):
         content = turn["content"]
         if turn["role"] == "tool":
             if in_tools and has_text(content, 0, len(content)):
-                passages.append(Passage(index, content, 0, len(content), None))
+                passages.append(Passage(index, content, 0, len(content), "tools"))
         elif turn["role"] != "assistant":
-            for opener, closer in pairs:
-                spans = list(_spans(content, opener, closer))
-                passages += [Passage(index, content, start, end, (opener, closer)) for start, end in spans]
-                if spans:
+            for layout in layouts:
+                if layout.system_only and turn["role"] != "system":
+                    continue
+                if found := list(_passages_in(index, content, layout)):
+                    passages += found
                     break
     return passages
 
 
-def _spans(text: str, opener: str, closer: str) -> Iterator[tuple[int, int]]:
-    """A span runs to the last closer before the next opener, so a document may hold the closer itself."""
-    start = text.find(opener)
-    while start >= 0:
-        start += len(opener)
-        first = text.find(closer, start) if closer else len(text)
-        if first < 0:
+def seems_to_carry_documents(texts: Sequence[str]) -> bool:
+    """Whether any of these messages, in which no context was found, probably holds some."""
+    return any(
+        len(text) >= 4 * LONG_MESSAGE
+        or (_SPEAKS_OF_DOCUMENTS.search(text) and (len(text) >= LONG_MESSAGE or "</context>" in text))
+        for text in texts
+    )
+
+
+def _passages_in(turn: int, text: str, layout: Layout) -> Iterator[Passage]:
+    for opener, end in _blocks(text, layout):
+        names = opener.groupdict()
+        for start, stop in _parts(text, opener.end(), end, layout.separator):
+            if has_text(text, start, stop):
+                yield Passage(turn, text, start, stop, layout.name, names.get("id"), names.get("title"))
+
+
+def _blocks(text: str, layout: Layout) -> Iterator[tuple[regex.Match, int]]:
+    """Each block's opener, and where the block ends.
+
+    It runs to the last closer before the next opener, so a document may hold the closer itself.
+    """
+    start = 0
+    if layout.after:
+        lead_in = regex.search(f"(?r){layout.after}", text)
+        if lead_in is None:
             return
-        following = -1 if closer.strip() == opener.strip() else text.find(opener, first + len(closer))
-        end = text.rfind(closer, start, following if following >= 0 else len(text))
-        if has_text(text, start, end):
-            yield start, end
-        start = following
+        start = lead_in.end()
+    closer = regex.compile(layout.closer)
+    opener = _next_opener(text, start, layout)
+    while opener and (first := closer.search(text, opener.end())):
+        following = None if layout.opener == layout.closer else _next_opener(text, first.end(), layout)
+        limit = following.start() if following else len(text)
+        later = islice(closer.finditer(text, first.end(), limit), 0 if layout.ends_at_once else MAX_CLOSERS)
+        closers = [first, *(found for found in later if found[0])]
+        if layout.is_tag:
+            closers = [found for found in closers if not _stands_in_a_sentence(found)] or [first]
+        yield opener, closers[-1].start()
+        opener = following
+
+
+def _next_opener(text: str, start: int, layout: Layout) -> regex.Match | None:
+    """A tag that is only named opens nothing. One that may be named gives way to one that surely is not."""
+    doubtful = None
+    for found in islice(regex.compile(layout.opener).finditer(text, start), MAX_CLOSERS):
+        if not layout.is_tag or not _stands_in_a_sentence(found):
+            is_apart = doubtful and regex.compile(layout.closer).search(text, doubtful.end(), found.start())
+            return doubtful if is_apart else found
+        if not _NAMES_A_TAG.match(text, found.end()):
+            doubtful = doubtful or found
+    return doubtful
+
+
+def _stands_in_a_sentence(tag: regex.Match) -> bool:
+    """Whether a tag has words before it, and words or punctuation after, as when it is only spoken of."""
+    text, (start, end) = tag.string, tag.span()
+    is_opener = not tag[0].startswith(("</", "[/"))
+    if is_opener and text[end : end + 1] == "\n":
+        return False
+    return bool(_ENDS_A_WORD.search(text, max(start - 2, 0), start) and _GOES_ON.match(text, end))
+
+
+def _parts(text: str, start: int, end: int, separator: str | None) -> list[tuple[int, int]]:
+    if separator is None:
+        return [(start, end)]
+    gaps = list(islice(regex.finditer(separator, text[start:end]), MAX_PARTS))
+    if len(gaps) == MAX_PARTS:
+        return [(start, end)]
+    starts = [start, *(start + gap.end() for gap in gaps)]
+    return list(zip(starts, [*(start + gap.start() for gap in gaps), end], strict=True))
 
 
 def with_passages(turns: Sequence[Message], passages: Sequence[Passage], context: str) -> list[Message]:

@@ -29,8 +29,8 @@ class Omissions:
 
 
 def check_citable(request: Request) -> None:
-    """Refuse to cite for a request that has no documents."""
-    if not RequestContext(request).length:
+    """Refuse to cite for a request with no documents. An empty list, as a retriever may give, passes."""
+    if request.context is None and not RequestContext(request).length:
         raise InputError("cite names the documents that an answer depends on, and this request has none.")
 
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from counterpoint.errors import InputError
-from counterpoint.request import PLACEHOLDER, Template
+from counterpoint.request import PLACEHOLDER, Request, Template
 
 # In a template given as text, it stands between the prompts with and without the context.
 SEPARATOR = "‖"
@@ -21,14 +21,13 @@ def _summary(instruction: str) -> Template:
 
 
 _REFERENCES = "{context} \nUsing only the references listed above, answer the following question: \n"
-CHAT_QUESTION = Template(_REFERENCES + "{question}", "{question}")
 
 # The papers' own wording, to the character.
 TEMPLATES = {
     "qa": Template(
         _REFERENCES + "Question: {question}\nAnswer:",
         "Answer the following question: \nQuestion: {question}\nAnswer:",
-        for_chat=CHAT_QUESTION,
+        for_chat=Template(_REFERENCES + "{question}", "{question}"),
     ),
     "summary": _summary("Summarize the document in three sentences."),
     "summary-short": _summary("Summarize the document in one sentence."),
@@ -37,6 +36,18 @@ TEMPLATES = {
         "The summary should be less than 50 words in length."
     ),
 }
+
+
+def chat_wording(template: str | Template | None, question: str) -> Template:
+    """Return the wording of a chat model's user turn, for a request with this `template` and question."""
+    found = find_template(template)
+    return found.for_chat or found
+
+
+def with_papers_wording(request: Request) -> Request:
+    """Return the request with the template `qa`, if it has documents that the default would word."""
+    is_worded = request.context and request.prompt is None and not request.find_context
+    return replace(request, template="qa") if is_worded and request.template is None else request
 
 
 def find_template(template: str | Template | None) -> Template:

@@ -95,11 +95,12 @@ def sample_all(requests: Sequence[SampleRequest]) -> None:
 
 def apply_rule(group: Sequence[SampleRequest]) -> Verdict:
     """Applies one method to the rows of several requests, in one call."""
-    banned, states = [], []
+    banned, states, previous = [], [], []
     for request in group:
         for row in range(request.rows):
             banned.append(request.sampler.banned(request.position + row, request.seen_at(row)))
             states.append(request.state)
+            previous.append(request.seen[request.seen_count + row - 1])
     by_branch = zip(*(request.outputs for request in group), strict=True)
     outputs = [Output.joined(parts) for parts in by_branch]
     return apply_method(
@@ -110,6 +111,7 @@ def apply_rule(group: Sequence[SampleRequest]) -> Verdict:
         eos=group[0].sampler.eos,
         exits=outputs[0].exits,
         states=states,
+        previous=previous,
     )
 
 

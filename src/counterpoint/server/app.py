@@ -2,7 +2,6 @@
 
 import asyncio
 import codecs
-import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import nullcontext
@@ -27,21 +26,32 @@ from counterpoint.server.completions import CompletionHandler
 from counterpoint.server.errors import ApiError
 from counterpoint.server.guard import Guard
 from counterpoint.server.handler import Handler, Json
+from counterpoint.server.messages import MessagesHandler
+from counterpoint.server.responses import ResponsesHandler
 from counterpoint.server.service import RunningRequest, Service
 
 HANDLERS: dict[str, type[Handler[Any]]] = {
     "/v1/chat/completions": ChatHandler,
     "/v1/completions": CompletionHandler,
+    "/v1/responses": ResponsesHandler,
+    "/v1/messages": MessagesHandler,
 }
+SCRIPTS = (
+    "page",
+    "api",
+    "answer",
+    "tokens",
+    "detail",
+    "elements",
+    "citations",
+    "check",
+    "drafts",
+    "examples",
+)
 PAGE = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/tokens.js": ("tokens.js", "text/javascript"),
-    "/citations.js": ("citations.js", "text/javascript"),
-    "/check.js": ("check.js", "text/javascript"),
-    "/drafts.js": ("drafts.js", "text/javascript"),
-    "/examples.js": ("examples.js", "text/javascript"),
+    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in SCRIPTS},
 }
 PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
@@ -55,7 +65,7 @@ LARGE_BODY_BYTES = 2**20
 
 
 def build_app(service: Service) -> FastAPI:
-    """The application that serves OpenAI's routes, checks, health, metrics and the page for this service."""
+    """The application that serves this service's protocols, checks, health, metrics and page."""
     # FastAPI's own documentation pages load scripts from outside.
     app = FastAPI(title="Counterpoint", version=version("counterpoint"), docs_url=None, redoc_url=None)
     app.add_middleware(Guard, service=service, public={"/health", *PAGE})
@@ -67,10 +77,10 @@ def build_app(service: Service) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        advice = (
-            "This server has POST /v1/chat/completions, /v1/completions and /v1/check, and GET /v1/models."
-        )
-        response = ApiError(error.status_code, f"{error.detail}. {advice}").response()
+        advice = f"This server has POST {', '.join(HANDLERS)} and /v1/check, and GET /v1/models."
+        if request.url.path.startswith(("/v1/responses/", "/v1/conversations")):
+            advice = f"This server stores no responses or conversations. {advice}"
+        response = ApiError(error.status_code, f"{error.detail}. {advice}").response(request.url.path)
         response.headers.update(error.headers or {})
         return response
 
@@ -191,18 +201,15 @@ async def _cancel_when_gone(request: Request, cancel: Callable[[], object]) -> N
 
 
 async def _events(service: Service, handler: Handler[Any], running: RunningRequest) -> AsyncIterator[str]:
-    def event(data: Json) -> str:
-        # ASCII, because some clients split lines at Unicode's other line separators too.
-        return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
-
     try:
         async for index, piece in running:
-            yield event(handler.chunk(index, handler.delta(index, piece)))
-        for chunk in handler.last_chunks():
-            yield event(chunk)
+            for event in handler.events(index, handler.delta(index, piece)):
+                yield handler.frame(event)
+        for event in handler.last_events():
+            yield handler.frame(event)
     except Exception as error:
-        yield event(service.api_error(error).body)
-    yield "data: [DONE]\n\n"
+        yield handler.frame(handler.error_event(service.api_error(error)))
+    yield handler.stream_end
 
 
 def _model_card(service: Service, name: str, created: int) -> Json:

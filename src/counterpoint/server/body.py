@@ -3,7 +3,7 @@
 A null is the same as an absent field.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
@@ -19,11 +19,12 @@ from pydantic import (
 )
 
 from counterpoint.options import BAN, CitedUnit, DecodingOptions, TokenId
-from counterpoint.server.errors import ApiError, invalid_body
+from counterpoint.server.errors import ApiError, invalid_body, refusal
 from counterpoint.server.settings import Limits
 
 MAX_TOP_TOKENS = 20
 MAX_SPEC_CHARACTERS = 8192
+MAX_TEMPLATE_CHARACTERS = 100_000
 MAX_CONTAINERS = 100_000
 MAX_VALUES = 1_000_000
 _SCAN_BYTES = 2**16
@@ -31,7 +32,8 @@ _SCAN_BYTES = 2**16
 T = TypeVar("T")
 # Validation stops at the first fault everywhere, as a report of each takes a thousand times the body's size.
 List = Annotated[list[T], Field(fail_fast=True)]
-Stop = Annotated[str, Field(min_length=1, max_length=256)]
+Stop = Annotated[str, Field(max_length=256)]
+Stops = Annotated[List[Stop], Field(max_length=64)]
 Spec = Annotated[str, Field(max_length=MAX_SPEC_CHARACTERS)]
 Salt = Annotated[str, Field(min_length=1, max_length=1024)]
 TopTokens = Annotated[int, Field(ge=0, le=MAX_TOP_TOKENS)]
@@ -113,6 +115,8 @@ class DocumentObject(BaseModel):
     title: str | None = None
     text: str | None = None
     data: dict[str, Any] | str | None = None
+    id: Any = None
+    metadata: Any = None
 
 
 class JsonSchema(StrictModel):
@@ -154,7 +158,7 @@ else:
 
 
 class RequestBody(DecodingFields):
-    """The fields that both of OpenAI's routes take."""
+    """The fields that every route takes which writes text."""
 
     model: Spec | None = None
     stream: bool = False
@@ -162,6 +166,10 @@ class RequestBody(DecodingFields):
     n: Count = 1
     method: Spec | None = None
     documents: List[str | DocumentObject] | None = None
+    context: str | List[str | DocumentObject] | None = None
+    """The library's name for `documents`."""
+    template: Annotated[str, Field(max_length=MAX_TEMPLATE_CHARACTERS)] | None = None
+    topic: str | None = None
     contrast_prompt: str | None = None
     cache_salt: Salt | None = None
     return_token_ids: bool = False
@@ -170,7 +178,7 @@ class RequestBody(DecodingFields):
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
     logit_bias: Biases | None = None
-    stop: Stop | Annotated[List[Stop], Field(max_length=64)] | None = None
+    stop: Stop | Stops | None = None
     stop_token_ids: Annotated[List[TokenId], Field(max_length=1024)] | None = None
     response_format: ResponseFormat | None = None
     trace_top: TopTokens | None = None
@@ -187,3 +195,12 @@ class RequestBody(DecodingFields):
     prompt_cache_key: Any = None
     prompt_cache_options: Any = None
     prompt_cache_retention: Any = None
+
+    @property
+    def given_documents(self) -> Sequence[str | DocumentObject] | None:
+        """`documents` or `context`, or `None` if the body has neither."""
+        if self.context is None:
+            return self.documents
+        if self.documents is not None:
+            raise refusal("context", "is another name for documents. Send one of them.")
+        return [self.context] if isinstance(self.context, str) else self.context

@@ -15,11 +15,13 @@ from counterpoint.errors import InputError
 from counterpoint.llm import LLM
 from counterpoint.methods import CD, LGCD, AdaCAD, Combined, Method, Plain, known_methods, parse_method
 from counterpoint.methods.base import AdapterFolder, ExtractedFrom
+from counterpoint.methods.syntax import read_spec, split_spec, write_spec
 from counterpoint.planning.checks import needs_context, outline_branches
 from counterpoint.server.errors import ApiError
 from counterpoint.server.settings import ServerSettings
 
 UNVERIFIED = ",verify=false"
+_FLAGS = {"model": "--amateur NAME=MODEL", "adapter": "--adapter NAME=DIR", "base": "--adapter NAME=DIR"}
 
 M = TypeVar("M", bound=Method)
 
@@ -92,7 +94,7 @@ class Catalog:
         suffix = None if model is None else self._suffix(model)
         param, spec = ("model", suffix) if method is None else ("method", method)
         try:
-            chosen = self.default if spec is None else parse_method(spec)
+            chosen = self.default if spec is None else self._parse(spec)
         except InputError as error:
             raise ApiError(400, str(error), param=param) from None
         return MethodChoice(chosen, required=method is not None)
@@ -103,7 +105,7 @@ class Catalog:
         if spec is None:
             return
         try:
-            self._llm.prepare(self.resolve(parse_method(spec)))
+            self._llm.prepare(self.resolve(self._parse(spec)))
         except InputError as error:
             raise ApiError(404, str(error), param="model", code="model_not_found") from None
 
@@ -136,6 +138,28 @@ class Catalog:
             whole_path = re.compile(rf"(?<![\w./-]){re.escape(path)}(?![\w-])")
             message = self._names_of_paths[path].join(whole_path.split(message))
         return message
+
+    def _parse(self, spec: str) -> Method:
+        """`lgcd` and `cd` that name no weights get the operator's, if there is no choice."""
+        parts = []
+        for part in split_spec(spec):
+            name, options = read_spec(part)
+            if name == "lgcd" and not ({"adapter", "base"} & options.keys() or self._llm.info.serves_adapter):
+                part = write_spec(name, {"adapter": self._only("adapter", "lgcd:adapter"), **options})
+            elif name == "cd" and "amateur" not in options:
+                part = write_spec(name, {"amateur": self._only("model", "cd:amateur"), **options})
+            parts.append(part)
+        return parse_method(" + ".join(parts))
+
+    def _only(self, kind: str, option: str) -> str:
+        names = [weights.name for weights in self._locations if weights.kind == kind]
+        if len(names) == 1:
+            return names[0]
+        if names:
+            raise InputError(f"Write {option}=NAME, with one of this server's: {', '.join(names)}.")
+        raise InputError(
+            f"This server has no {kind} for {option}. The operator adds one with {_FLAGS[kind]}."
+        )
 
     def _adopt(self, default: Method) -> Method:
         """Names the weights that the operator's own method loads, and returns it with those names in it."""
@@ -188,10 +212,9 @@ class Catalog:
 
     def _unknown(self, weights: WeightsName) -> InputError:
         known = ", ".join(str(other) for other in self._locations if other.kind == weights.kind) or "none"
-        flag = "--amateur NAME=MODEL" if weights.kind == "model" else "--adapter NAME=DIR"
         return InputError(
             f"This server has no {weights.kind} named {str(weights)!r:.80}, and loads none on request. "
-            f"It has: {known}. The operator adds one with {flag}."
+            f"It has: {known}. The operator adds one with {_FLAGS[weights.kind]}."
         )
 
 

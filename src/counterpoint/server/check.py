@@ -6,9 +6,9 @@ from pydantic import Field
 
 from counterpoint.request import CheckRequest, Request
 from counterpoint.server.body import DocumentObject, List, Salt, Spec, StrictModel
-from counterpoint.server.chat import ChatMessage, read_message
 from counterpoint.server.settings import ServerSettings
 from counterpoint.server.translate import read_documents
+from counterpoint.server.turns import ChatMessage, read_messages
 
 
 class CheckBody(StrictModel):
@@ -28,7 +28,7 @@ def read_check(raw: bytes, settings: ServerSettings) -> tuple[CheckRequest, str 
     """Parses a body. Returns what to check, the cache salt, and notes on what was not read."""
     body = CheckBody.read(raw, settings.limits)
     documents, notes = read_documents(body.documents, settings)
-    messages = [read_message(turn, f"messages.{index}") for index, turn in enumerate(body.messages or [])]
+    messages = read_messages(body.messages or [], settings.limits)
     request = Request(
         body.question, messages=messages or None, context=documents, check_threshold=body.check_threshold
     )

@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 from transformers.utils.chat_parsing import ResponseParser
 
 from counterpoint.completion import Check, CheckedSentence, Citation, Completion, Piece, TraceStep
+from counterpoint.output.reasoning import THINK_END
 from counterpoint.output.stops import SpecialTokenStops, StopFinder
 from counterpoint.server.errors import ApiError
 from counterpoint.server.logprobs import ContentLogprobs, ContentToken
@@ -30,6 +32,7 @@ class ChoiceDelta:
     logprobs: list[ContentToken] = field(default_factory=list)
     trace: list[TraceStep] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    awaits_review: bool = False
     finish_reason: str | None = None
 
     def extend(self, later: "ChoiceDelta") -> None:
@@ -52,21 +55,25 @@ class ChoiceReader:
         self.completion: Completion | None = None
         self.citations: list[Citation] | None = None
         self.check: Check | None = None
+        self.reasoning_tokens = 0
         self._texts = service.token_texts
         self._echo, self._echo_length = echo, len(echo)
         self._content = ""
         self._logprobs = None
-        if choice.options.logprobs is not None:
+        if choice.options.logprobs is not None or choice.options.trace_top:
             service.grammars.token_bytes(0)  # builds the table now, away from the event loop
+        if choice.options.logprobs is not None:
             self._logprobs = ContentLogprobs(service.grammars.token_bytes)
 
     def read(self, piece: Piece) -> ChoiceDelta:
         """What the next piece adds. After the last one, `completion`, `citations` and `check` are set."""
         completion = self.completion = piece.completion
         delta = ChoiceDelta(text=self._echo, token_ids=list(piece.token_ids), trace=list(piece.trace))
-        self._echo = ""
+        self._echo, delta.awaits_review = "", piece.awaits_review
         if completion:
             delta.finish_reason = completion.finish_reason
+        if completion and completion.reasoning:
+            self.reasoning_tokens = self._count_reasoning(completion.token_ids)
         if completion and completion.abstained:
             delta.text += completion.text  # no token wrote it, so there is nothing to parse
         else:
@@ -91,6 +98,11 @@ class ChoiceReader:
             self._logprobs.add(entry for entry in piece.logprobs if entry.token_id not in self._texts.silent)
         delta.reasoning = piece.reasoning
         self._add_content(piece.text, delta)
+
+    def _count_reasoning(self, tokens: Sequence[int]) -> int:
+        """The tokens up to the end of the reasoning, or all if it never ends."""
+        counts = range(len(tokens))
+        return bisect_left(counts, True, key=lambda count: THINK_END in self._texts.decode(tokens[:count]))
 
     def _add_content(self, text: str, delta: ChoiceDelta) -> None:
         delta.text += text
@@ -191,6 +203,7 @@ class ParsingReader(ChoiceReader):
             self._begun_fields.add(field_name)
         if field_name != "content":
             delta.reasoning += text
+            self.reasoning_tokens = max(self.reasoning_tokens, self._token_count)
         else:
             self._add_unless_stopped(text, delta)
 

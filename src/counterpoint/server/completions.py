@@ -11,11 +11,12 @@ from counterpoint.options import TokenId
 from counterpoint.request import Request, Template, TokenPrompt
 from counterpoint.server.body import Count, List, RequestBody, TopTokens
 from counterpoint.server.choices import ChoiceDelta, ChoiceReader
+from counterpoint.server.envelope import ChoicesHandler
 from counterpoint.server.errors import ApiError, refusal
-from counterpoint.server.handler import Handler, Json
+from counterpoint.server.handler import Json
 from counterpoint.server.logprobs import ContentToken
 from counterpoint.server.service import ServedChoice, ServedPrompt
-from counterpoint.server.translate import decoding_options, read_documents
+from counterpoint.server.translate import decoding_options, read_documents, wording
 
 TokenIds = Annotated[List[TokenId], Field(min_length=1)]
 
@@ -54,11 +55,11 @@ class AfterDocuments(Template):
         return f"{values['context']}\n\n{self.prompt}" if values["context"] else self.prompt
 
 
-class CompletionHandler(Handler[CompletionBody]):
+class CompletionHandler(ChoicesHandler[CompletionBody]):
     """One request to continue texts."""
 
     body_type = CompletionBody
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
     def _translate(self, body: CompletionBody) -> list[ServedPrompt]:
         service = self._service
@@ -66,8 +67,9 @@ class CompletionHandler(Handler[CompletionBody]):
         method = service.catalog.choose(body.model, body.method)
         options = decoding_options(body, method.method, service.settings)
         options.pop("chat_template_kwargs", None)
-        documents, self._notes = read_documents(body.documents or [], service.settings)
-        _check_supported(body, documents)
+        documents, self._notes = read_documents(body.given_documents or [], service.settings)
+        worded = wording(body, bool(documents), service.settings)
+        _check_supported(body, bool(documents))
 
         texts = [self._prompt_text(prompt) for prompt in body.prompts]
         self._prompt_lengths = [len(text) for text in texts]
@@ -75,11 +77,18 @@ class CompletionHandler(Handler[CompletionBody]):
         prompts = []
         for text in texts:
             source: str | None
-            if documents:
-                request = Request(context=documents, template=AfterDocuments(prompt=text), chat=False)
+            if worded["template"]:
+                request = Request(text, context=documents, chat=False, **worded)
+                source = "documents" if documents else None
+            elif documents:
+                request = Request(
+                    context=documents, template=AfterDocuments(prompt=text), topic=body.topic, chat=False
+                )
                 source = "documents"
             else:
-                request = Request(prompt=text, contrast_prompt=body.contrast_prompt)
+                request = Request(prompt=text, contrast_prompt=body.contrast_prompt, topic=body.topic)
+                if body.given_documents is not None and body.contrast_prompt is None:
+                    request = replace(request, context=[])
                 source = None if body.contrast_prompt is None else "contrast_prompt"
             prompts.append(service.prompt(replace(request, **options), method, source, body.cache_salt))
         return prompts
@@ -118,16 +127,16 @@ class CompletionHandler(Handler[CompletionBody]):
         }
 
 
-def _check_supported(body: CompletionBody, documents: Sequence[str]) -> None:
+def _check_supported(body: CompletionBody, has_documents: bool) -> None:
     if body.suffix:
         raise refusal("suffix", "is not supported: this server only continues a text.")
     if (body.best_of or body.n) != body.n:
         raise refusal("best_of", "other than n is not supported. Use n with logprobs, or beams.")
     if body.echo and body.logprobs is not None:
         raise refusal("echo", "with logprobs is not supported. Score given text with LLM.score.")
-    if documents and body.contrast_prompt is not None:
+    if (has_documents or body.template) and body.contrast_prompt is not None:
         raise refusal("contrast_prompt", "and documents each give the contrast. Send one of them.")
-    if documents and not isinstance(body.prompts[0], str):
+    if (has_documents or body.template) and not isinstance(body.prompts[0], str):
         raise refusal("documents", "need a prompt given as text.")
 
 

@@ -1,4 +1,4 @@
-"""Failures as OpenAI's error objects, and the server's log."""
+"""Failures as OpenAI's and Anthropic's error objects, and the server's log."""
 
 import logging
 import re
@@ -9,15 +9,15 @@ from pydantic import ValidationError
 from starlette.responses import JSONResponse
 
 from counterpoint.errors import GenerationError, InputError, PromptTooLongError
+from counterpoint.habits import OTHER_NAMES, advice_on
 
 logger = logging.getLogger("counterpoint.server")
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 # pydantic puts these in a fault's path, but the client never wrote them.
-_UNION_MEMBER = re.compile(
-    r"(constrained-)?str|(list|dict|literal|function-\w+)\[.*|\[key\]|Tool|AllowedTools|DocumentObject"
-)
+_UNION_MEMBER = re.compile(r"(constrained-)?str|(list|dict|literal|function-\w+)\[.*|\[key\]|([A-Z][a-z]+)+")
 
 
 class ApiError(Exception):
@@ -33,13 +33,25 @@ class ApiError(Exception):
     def body(self) -> dict[str, Any]:
         """OpenAI's error object."""
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
-        # A message may quote half of a surrogate pair, which UTF-8 cannot hold.
-        message = str(self).encode(errors="backslashreplace").decode()
-        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+        return {"error": {"message": self._message, "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
-        """The error object as a response, with the headers that its status calls for."""
-        return JSONResponse(self.body, self.status, _HEADERS.get(self.status))
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        """Anthropic's error object."""
+        kind = (
+            "api_error" if self.status >= 500 else _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        )
+        return {"type": "error", "error": {"type": kind, "message": self._message}}
+
+    def response(self, path: str) -> JSONResponse:
+        """The response in the protocol of `path`, with the headers that the status calls for."""
+        body = self.anthropic_body if "/v1/messages" in path else self.body
+        return JSONResponse(body, self.status, _HEADERS.get(self.status))
+
+    @property
+    def _message(self) -> str:
+        # A message may quote half of a surrogate pair, which UTF-8 cannot hold.
+        return str(self).encode(errors="backslashreplace").decode()
 
 
 def refusal(param: str, reason: str) -> ApiError:
@@ -57,13 +69,14 @@ def check_limit(param: str, size: int, limit: int, flag: str) -> None:
 def invalid_body(error: ValidationError) -> ApiError:
     """The 400 for a body that does not fit its schema, naming one field."""
     # Among the members of a union, the one that got furthest knows best what is wrong.
-    fault = max(error.errors(), key=lambda item: len(item["loc"]))
+    fault = max(error.errors(), key=lambda item: (len(item["loc"]), not item["type"].endswith("_type")))
     steps = [str(step) for step in fault["loc"] if not _UNION_MEMBER.fullmatch(str(step))]
     if not steps:
         return ApiError(400, f"The body must be a JSON object. {fault['msg']}.")
     param = ".".join(steps)[:200]
     if fault["type"] == "extra_forbidden":
-        return refusal(param, "is not a field that this server knows, and might change the answer. Drop it.")
+        advice = advice_on(param, fault["input"]) if param in OTHER_NAMES else "Drop it."
+        return refusal(param, f"is not a field that this server knows, and might change the answer. {advice}")
     return ApiError(400, f"{param}: {fault['msg']}.", param=param)
 
 

@@ -1,9 +1,11 @@
-"""Decides who may call the server, and turns whatever a route raises into OpenAI's error object."""
+"""Decides who may call the server, and turns whatever a route raises into an error object."""
 
+import asyncio
 import hmac
 import re
 from collections.abc import Collection
 from ipaddress import ip_address
+from itertools import product
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -40,11 +42,15 @@ class Guard:
             await self._app(scope, receive, send_and_count)
         except ClientDisconnect:
             pass
+        except asyncio.CancelledError:
+            # Only a server that is made to stop cancels a request, and uvicorn would print a traceback.
+            if not begun:
+                await ApiError(503, "The server was stopped.").response(scope["path"])(scope, receive, send)
         except Exception as error:
             failure = self._service.api_error(error)
             logger.info(f"refused: status={failure.status} code={failure.code}")
             if not begun:
-                await failure.response()(scope, receive, send_and_count)
+                await failure.response(scope["path"])(scope, receive, send_and_count)
 
     def _check(self, scope: Scope) -> None:
         headers = Headers(scope=scope)
@@ -55,14 +61,17 @@ class Guard:
         if scope["path"].removeprefix(scope.get("root_path", "")) in self._public:
             return
         if self._settings.api_keys and not has_key:
-            message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
+            message = (
+                "The API key is missing or wrong. Send it as Authorization: Bearer KEY, or as x-api-key."
+            )
             raise ApiError(401, message, code="invalid_api_key")
         self._check_origin(headers)
 
     def _has_key(self, headers: Headers) -> bool:
         scheme, _, given = headers.get("authorization", "").partition(" ")
-        sent = given.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        return any(hmac.compare_digest(sent, key.encode()) for key in self._settings.api_keys)
+        sent = [given if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        pairs = product(sent, self._settings.api_keys)
+        return any(hmac.compare_digest(text.strip().encode("latin-1"), key.encode()) for text, key in pairs)
 
     def _check_host(self, host: str) -> None:
         """A site can point its own name at 127.0.0.1, and its pages could then read every answer."""

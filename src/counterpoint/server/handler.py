@@ -1,35 +1,45 @@
-"""What OpenAI's two routes have in common: the steps of one request, and the envelope of its response."""
+"""The steps of one request in any protocol, and what every response says of it."""
 
+import json
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-from counterpoint.completion import Piece
+from counterpoint.completion import Piece, TraceStep
 from counterpoint.server.body import RequestBody
 from counterpoint.server.choices import ChoiceDelta, ChoiceReader
-from counterpoint.server.logprobs import ContentToken
+from counterpoint.server.errors import ApiError
 from counterpoint.server.service import ServedChoice, ServedPrompt, Service
 
 Json = dict[str, Any]
 B = TypeVar("B", bound=RequestBody)
 
 
+class TokenCounts(NamedTuple):
+    """A request's usage. `cached` is part of `prompt`, and `reasoning` of `written`."""
+
+    prompt: int
+    cached: int
+    written: int
+    reasoning: int
+
+
 class Handler(ABC, Generic[B]):
-    """One request in one protocol. The route calls `read`, then `begin`, then `chunk` or `whole`.
+    """One request in one protocol. The route calls `read`, then `begin`, then `events` or `whole`.
 
     It keeps no part of the body, so a large one is freed once its prompts are tokenised.
     """
 
     body_type: type[B]
     id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
+    stream_end: ClassVar[str] = ""
+    """What a stream sends after its last event."""
 
     def __init__(self, service: Service) -> None:
-        self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self.id = f"{self.id_prefix}{uuid.uuid4().hex}"
         self._service = service
         self._created = int(time.time())
         self._notes: list[str] = []
@@ -51,51 +61,33 @@ class Handler(ABC, Generic[B]):
         """What the next piece of a choice adds to the response."""
         return self._readers[index].read(piece)
 
+    @abstractmethod
     def whole(self, deltas: Sequence[ChoiceDelta]) -> Json:
         """The response to a request that is not streamed, from each choice's deltas joined."""
-        choices = [self._choice(index, delta) for index, delta in enumerate(deltas)]
-        if len(deltas) > 1:
-            for index, delta in enumerate(deltas):
-                choices[index]["counterpoint"] = self._report(index, delta)
-        response = self._envelope(self.whole_object, choices, self._report(0, deltas[0]))
-        return response | {"usage": self._usage()}
 
-    def chunk(self, index: int, delta: ChoiceDelta) -> Json:
-        """One event of a streamed response."""
-        chunk = self._envelope(self.chunk_object, [self._choice(index, delta)], self._report(index, delta))
-        return chunk | {"usage": None} if self._streams_usage else chunk
+    @abstractmethod
+    def events(self, index: int, delta: ChoiceDelta) -> Iterable[Json]:
+        """The events of a streamed response that one delta gives."""
 
-    def last_chunks(self) -> list[Json]:
-        """The events that follow the last choice's end: the usage, if the request asked for it."""
-        if not self._streams_usage:
-            return []
-        chunk = self._envelope(self.chunk_object, [], self._report(0, ChoiceDelta()))
-        return [chunk | {"usage": self._usage()}]
+    def last_events(self) -> Iterable[Json]:
+        """The events that follow the last choice's end."""
+        return ()
+
+    @abstractmethod
+    def error_event(self, error: ApiError) -> Json:
+        """The event that ends a stream which has failed."""
+
+    def frame(self, event: Json) -> str:
+        """An event as it is sent, under its `type` if it has one."""
+        name = f"event: {event['type']}\n" if "type" in event else ""
+        # ASCII, because some clients split lines at Unicode's other line separators too.
+        return f"{name}data: {json.dumps(event, separators=(',', ':'))}\n\n"
 
     @abstractmethod
     def _translate(self, body: B) -> list[ServedPrompt]: ...
 
     @abstractmethod
     def _reader(self, index: int, choice: ServedChoice) -> ChoiceReader: ...
-
-    @abstractmethod
-    def _content(self, index: int, delta: ChoiceDelta) -> Json:
-        """The fields of a choice that hold its text."""
-
-    @abstractmethod
-    def _logprobs(self, index: int, tokens: Sequence[ContentToken]) -> Json: ...
-
-    def _envelope(self, kind: str, choices: list[Json], report: Json) -> Json:
-        head = {"id": self.id, "created": self._created, "model": self._service.catalog.names[0]}
-        return head | {"object": kind, "choices": choices, "counterpoint": report}
-
-    def _choice(self, index: int, delta: ChoiceDelta) -> Json:
-        choice = {"index": index, **self._content(index, delta), "finish_reason": delta.finish_reason}
-        asked_for_logprobs = self._readers[index].choice.options.logprobs is not None
-        choice["logprobs"] = self._logprobs(index, delta.logprobs) if asked_for_logprobs else None
-        if self._returns_token_ids:
-            choice["token_ids"] = delta.token_ids
-        return choice
 
     def _report(self, index: int, delta: ChoiceDelta) -> Json:
         """The response's `counterpoint` object."""
@@ -116,11 +108,26 @@ class Handler(ABC, Generic[B]):
             report["check"] = reader.check.to_dict()
         if delta.finish_reason and reader.completion and reader.completion.answerable is not None:
             report |= {"abstained": reader.completion.abstained, "answerable": reader.completion.answerable}
+        if delta.awaits_review:
+            report["reviewing"] = True
         if choice.options.trace:
             report["trace"] = [asdict(step) for step in delta.trace]
+        if choice.options.trace_top and (partial := self._partial_tokens(delta.trace)):
+            report["partial_tokens"] = partial
         return report
 
-    def _usage(self) -> Json:
-        prompt = sum(reader.choice.stream.usage.prompt_tokens for reader in self._readers[:: self.n])
-        written = sum(len(reader.completion.token_ids) for reader in self._readers if reader.completion)
-        return {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
+    def _partial_tokens(self, trace: Sequence[TraceStep]) -> dict[int, list[int]]:
+        """The bytes of each token in the trace that holds part of a character, and so has no text."""
+        named = {step.token_id for step in trace} | {step.plain_token_id for step in trace}
+        named |= {item.token_id for step in trace for ranking in step.top for item in ranking.candidates}
+        partial = [token for token in named if "\ufffd" in self._service.token_texts.name(token)]
+        return {token: list(self._service.grammars.token_bytes(token) or b"") for token in partial}
+
+    def _token_counts(self) -> TokenCounts:
+        streams = [reader.choice.stream for reader in self._readers[:: self.n]]
+        return TokenCounts(
+            prompt=sum(stream.usage.prompt_tokens for stream in streams),
+            cached=sum(stream.cached_tokens for stream in streams),
+            written=sum(len(reader.completion.token_ids) for reader in self._readers if reader.completion),
+            reasoning=sum(reader.reasoning_tokens for reader in self._readers),
+        )

@@ -51,6 +51,7 @@ def listen(service: Service, listener: socket.socket, shutdown_timeout: int) -> 
     # No access log, because a URL can hold a client's text.
     config = uvicorn.Config(
         build_app(service),
+        lifespan="off",
         log_level="warning",
         access_log=False,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,

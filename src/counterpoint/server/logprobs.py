@@ -9,6 +9,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from counterpoint.completion import Logprob, TokenLogprobs
 from counterpoint.output.reasoning import THINK_END
@@ -127,3 +128,18 @@ class ContentLogprobs:
 def _spelled(entry: Logprob, spelling: bytes) -> SpelledToken:
     logprob, model_logprob = max(entry.contrasted, LOWEST_LOGPROB), max(entry.model, LOWEST_LOGPROB)
     return SpelledToken(entry.token_id, spelling, logprob, model_logprob)
+
+
+def as_json(entry: ContentToken) -> dict[str, Any]:
+    """A token and its best rivals, as OpenAI's chat protocols give them."""
+
+    def spelled(token: SpelledToken) -> dict[str, Any]:
+        return {
+            "token": token.text,
+            "bytes": list(token.spelling),
+            "logprob": token.logprob,
+            "contrasted_logprob": token.logprob,
+            "model_logprob": token.model_logprob,
+        }
+
+    return spelled(entry.token) | {"top_logprobs": list(map(spelled, entry.alternatives))}

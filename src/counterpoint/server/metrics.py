@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 from counterpoint.backends.base import Stats
 
 SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 600)
+ERROR_STATUSES = (400, 401, 403, 404, 405, 413, 429, 500, 503)
 GAUGES = {
     "running": ("running_choices", "Choices being written."),
     "waiting": ("waiting_choices", "Choices in the queue."),
@@ -27,7 +28,7 @@ COUNTERS = {
 class Metrics(Collector):
     """Counts of requests, which the service updates, and the engine's `stats`, read at each scrape."""
 
-    def __init__(self, stats: Callable[[], Stats], healthy: Callable[[], bool]) -> None:
+    def __init__(self, stats: Callable[[], Stats], healthy: Callable[[], bool], default_method: str) -> None:
         self._stats, self._healthy = stats, healthy
         self.registry = CollectorRegistry()
         self.registry.register(self)
@@ -50,6 +51,15 @@ class Metrics(Collector):
         self.completion_tokens = counter("completion_tokens", "Tokens written.", "method")
         self.first_token = seconds("time_to_first_token_seconds", "From arrival to the first token.")
         self.latency = seconds("request_latency_seconds", "From arrival to the end, for finished requests.")
+
+        # An alert cannot see a series rise unless it was there before, at zero.
+        for status in ERROR_STATUSES:
+            self.errors.labels(status)
+        for method, context in ((default_method, "documents"), ("plain", "none")):
+            for outcome in ("finished", "cancelled", "failed"):
+                self.requests.labels(method, context, outcome)
+            for by_method in (self.prompt_tokens, self.completion_tokens, self.first_token, self.latency):
+                by_method.labels(method)
 
     def collect(self) -> Iterator[Metric]:
         """Yields the engine's figures as they are now."""

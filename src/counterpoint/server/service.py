@@ -15,7 +15,6 @@ from counterpoint.options import DecodingOptions, read_options
 from counterpoint.output.detokenizer import TokenTexts
 from counterpoint.output.stream import AsyncStream
 from counterpoint.prompts.context import RequestContext
-from counterpoint.prompts.inline import STOCK_DELIMITERS
 from counterpoint.request import PRIVATE, CheckRequest, Request, TokenPrompt
 from counterpoint.sampling.grammar import Grammars
 from counterpoint.server.catalog import Catalog, MethodChoice
@@ -25,6 +24,7 @@ from counterpoint.server.settings import ServerSettings
 from counterpoint.server.tools import ToolFormat
 
 RequestOutcome = Literal["finished", "cancelled", "failed"]
+HOW_TO_MARK = "If it has documents, send them as documents, or put them between <context> and </context>."
 
 
 @dataclass(frozen=True)
@@ -110,11 +110,7 @@ class Service:
         self.token_texts = TokenTexts(llm.tokenizer)
         self.grammars = Grammars(llm.tokenizer, llm.info.vocabulary_size, llm.info.eos)
         self.tool_format = ToolFormat(llm.tokenizer, llm.info, self.grammars)
-        self.metrics = Metrics(lambda: llm.stats, lambda: self.healthy)
-        # The operator's delimiters come first, as the first pair that encloses any text decides.
-        self._context_sources = dict.fromkeys(settings.delimiters, "delimiters")
-        for pair, source in STOCK_DELIMITERS.items():
-            self._context_sources.setdefault(pair, source)
+        self.metrics = Metrics(lambda: llm.stats, lambda: self.healthy, self.catalog.default.name)
         self._capacity = llm.max_batch + settings.limits.max_queue
         self._unfinished = 0
         self._model_runs = True
@@ -145,10 +141,14 @@ class Service:
     ) -> ServedPrompt:
         """Completes a request with its method and its share of the cache.
 
-        With no `context_source`, context is looked for inside the request's messages or prompt.
+        With no `context_source` and no template, context is looked for inside the messages or the prompt.
         """
-        if context_source is None and not isinstance(request.prompt, TokenPrompt):
-            request = replace(request, context_between=list(self._context_sources), context_in_tools=True)
+        if (
+            context_source is None
+            and request.template is None
+            and not isinstance(request.prompt, TokenPrompt)
+        ):
+            request = replace(request, context_between=self.settings.delimiters or None, find_context=True)
             context_source = self._source_of_passages(request)
         method = choice.to_run(has_context=context_source is not None)
         request = replace(request, method=self.catalog.resolve(method), cache_salt=self._salt(cache_salt))
@@ -206,11 +206,7 @@ class Service:
     def _source_of_passages(self, request: Request) -> str | None:
         passages = RequestContext(request).passages
         check_limit("documents", len(passages), self.settings.limits.max_documents, "--max-documents")
-        sources = [
-            self._context_sources[passage.delimiters] if passage.delimiters else "tools"
-            for passage in passages
-        ]
-        return ", ".join(dict.fromkeys(sources)) or None
+        return ", ".join(dict.fromkeys(passage.source for passage in passages)) or None
 
     async def _start_samples(self, prompt: ServedPrompt, n: int) -> list[ServedChoice]:
         options = read_options(prompt.request.options)
@@ -219,7 +215,7 @@ class Service:
         spec = self.catalog.public_spec(prompt.method, streams[0].method)
         notes = [self.catalog.hide_paths(note) for note in streams[0].notes]
         if prompt.lacked_context:
-            notes.append(f"No context was found, so this request ran as {prompt.method}.")
+            notes.append(f"No context was found, so this request ran as {prompt.method}. {HOW_TO_MARK}")
         return [ServedChoice(stream, options, spec, prompt.context_source, notes) for stream in streams]
 
     def _end(

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from counterpoint.prompts.inline import Delimiters
+from counterpoint.prompts.layouts import Delimiters
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class ServerSettings:
     """Other models, by the names that requests use."""
     delimiters: Sequence[Delimiters] = ()
     """What encloses context inside a message, beside the stock delimiters."""
+    template: str | None = None
+    """The wording around `documents`, for requests that name none."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Decoding options for requests that do not set them."""
     checking: Mapping[str, Any] = field(default_factory=dict)

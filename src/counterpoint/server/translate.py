@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from counterpoint.documents.document import Document, TitledText
 from counterpoint.methods import Method
 from counterpoint.methods.base import Lookahead
 from counterpoint.options import DecodingOptions
@@ -14,8 +15,6 @@ from counterpoint.server.settings import ServerSettings
 # What OpenAI's API samples at when a request gives no temperature.
 SAMPLING_TEMPERATURE = 1.0
 MAX_SCHEMA_CHARACTERS = 1_000_000
-# They say where a document is from, and no client expects the model to read them.
-_BOOKKEEPING_FIELDS = ("id", "metadata")
 
 
 def decoding_options(body: RequestBody, method: Method, settings: ServerSettings) -> dict[str, Any]:
@@ -27,6 +26,10 @@ def decoding_options(body: RequestBody, method: Method, settings: ServerSettings
         options["top_p"] = 1e-9
     if body.top_k == -1:
         options["top_k"] = 0
+    if "stop" in given:  # forms send an empty field as an empty string
+        options["stop"] = [
+            stop for stop in ([body.stop] if isinstance(body.stop, str) else given["stop"]) if stop
+        ]
     answer_format = body.response_format
     if answer_format and answer_format.json_schema and answer_format.type != "json_schema":
         raise refusal("response_format.json_schema", "needs the type json_schema. Set it, or drop this.")
@@ -68,24 +71,45 @@ def _option_that_samples(n: int, options: dict[str, Any]) -> str | None:
 
 def read_documents(
     documents: Sequence[str | DocumentObject], settings: ServerSettings
-) -> tuple[list[str], list[str]]:
-    """The text of each of a body's documents, or none if all are blank, and notes on what was not read."""
+) -> tuple[list[Document], list[str]]:
+    """A body's documents, or none if all are blank, and notes on what was not read."""
     check_limit("documents", len(documents), settings.limits.max_documents, "--max-documents")
-    texts = []
+    read = []
     unread: dict[str, None] = {}
     for index, document in enumerate(documents):
         if isinstance(document, str):
-            texts.append(document)
+            read.append(Document(document))
             continue
-        texts.append(_document_text(document, f"documents.{index}"))
+        read.append(_as_document(document, f"documents.{index}"))
         for name, value in (document.model_extra or {}).items():
-            if value is not None and name not in _BOOKKEEPING_FIELDS:
+            if value is not None:
                 unread[name] = None
     note = (
         f"The model was not shown these fields of the documents: {', '.join(unread):.200}. Put them in data."
     )
     # Blank ones stay among the others, as citations count from the start of the list.
-    return texts if any(map(str.strip, texts)) else [], [note] if unread else []
+    return read if any(document.text.strip() for document in read) else [], [note] if unread else []
+
+
+def wording(body: RequestBody, has_documents: bool, settings: ServerSettings) -> dict[str, Any]:
+    """The request's `template` and `topic`. The operator's template words only requests with documents."""
+    if body.template is not None and body.given_documents is None:
+        raise refusal("template", "words the documents and the question. Send documents, or drop it.")
+    template = body.template or (settings.template if has_documents else None)
+    return {"template": template, "topic": body.topic}
+
+
+def _as_document(document: DocumentObject, place: str) -> Document:
+    """Its text starts with its title, so that a citation's offsets count in all that the model read."""
+    fields = document.data if isinstance(document.data, dict) else {}
+    title = document.title or fields.get("title")
+    id = document.id if isinstance(document.id, str | int | None) else json.dumps(document.id)
+    metadata = (
+        document.metadata if isinstance(document.metadata, dict | None) else {"value": document.metadata}
+    )
+    return TitledText(
+        _document_text(document, place), title if isinstance(title, str) else None, id, metadata
+    )
 
 
 def _document_text(document: DocumentObject, place: str) -> str:

@@ -29,6 +29,8 @@ class Job(BaseJob[H], ABC):
         self.waiting_on: Sequence[Lane] = ()
         self.sample_request: SampleRequest | None = None
         self.runs_alone = False
+        self.has_run = False
+        """Whether the model has given it any output yet."""
         self.reuses_prefix = False
         self.batch_size = 1
         """How many jobs are running, which decides whether a draft pays."""
@@ -54,6 +56,7 @@ class Job(BaseJob[H], ABC):
         """Runs the algorithm until it needs the model or the sampler again, or ends."""
         try:
             while self._has_what_it_needs():
+                self.has_run |= bool(self.waiting_on)
                 self.sample_request = None
                 need = next(self._steps)
                 if isinstance(need, SampleRequest):

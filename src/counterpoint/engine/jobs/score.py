@@ -12,13 +12,13 @@ from torch import Tensor
 from counterpoint.completion import Score
 from counterpoint.engine.jobs.base import Job, Steps
 from counterpoint.engine.lane import Lane
-from counterpoint.engine.prefix_cache import common_length
 from counterpoint.methods import Opening
 from counterpoint.methods.apply import LOWEST_LOGPROB, Verdict, apply_method, no_finite_score
 from counterpoint.methods.maths import confidence
 from counterpoint.output.handle import OutputHandle
 from counterpoint.planning.plan import ScoringPlan
 from counterpoint.runners.base import Output
+from counterpoint.sequences import common_length
 
 # These bound the logits and the forks that are held at once.
 ROUND_POSITIONS = 256
@@ -72,7 +72,7 @@ class ScoreJob(Job[OutputHandle[list[Score]]]):
     def __init__(self, lanes: Sequence[Lane], scoring: ScoringPlan) -> None:
         super().__init__(lanes, OutputHandle())
         self._method = scoring.plan.method
-        self._texts = scoring.texts
+        self._texts, self._chat = scoring.texts, scoring.chat
         self._vocabulary_size = scoring.plan.branches[0].model.info.vocabulary_size
         self._mask_floor = scoring.mask_floor
         self._continuations = [Continuation(tokens) for tokens in scoring.continuations]
@@ -88,7 +88,8 @@ class ScoreJob(Job[OutputHandle[list[Score]]]):
         if history:
             yield [main.ask(history)]
             prompt_logprobs = main.take().logits.float().log_softmax(-1).clamp_min(LOWEST_LOGPROB)
-        initial_state = self._method.opening_state(Opening(prompts, self._texts.name, prompt_logprobs))
+        opening = Opening(prompts, self._texts.name, prompt_logprobs, self._chat)
+        initial_state = self._method.opening_state(opening)
 
         queue = deque(item for item in self._continuations if item.tokens)
         while queue:
@@ -100,7 +101,7 @@ class ScoreJob(Job[OutputHandle[list[Score]]]):
                     lane.tokens += [last, *item.tokens][item.scored : item.scored + count]
             yield [lane.ask(count) for item, count in batch for lane in item.lanes]
             for item, count in batch:
-                self._score(item, [lane.take() for lane in item.lanes], count)
+                self._score(item, [lane.take() for lane in item.lanes], count, last_tokens[0])
                 if item.scored == len(item.tokens):
                     self.drop(item.lanes)
                 else:
@@ -123,8 +124,9 @@ class ScoreJob(Job[OutputHandle[list[Score]]]):
             room -= count
         return batch
 
-    def _score(self, item: Continuation, outputs: list[Output], count: int) -> None:
+    def _score(self, item: Continuation, outputs: list[Output], count: int, prompt_end: int) -> None:
         at_once = CPU_RULE_ROWS if outputs[0].logits.is_cpu else count
+        text = [prompt_end, *item.tokens]
         # A rule with state must see the positions in turn.
         most = at_once if item.state is None else 1
         for start in range(0, count, most):
@@ -136,6 +138,7 @@ class ScoreJob(Job[OutputHandle[list[Score]]]):
                 vocabulary_size=self._vocabulary_size,
                 exits=[logits[rows] for logits in outputs[0].exits],
                 states=[item.state] * size,
+                previous=text[item.scored : item.scored + size],
             )
             tokens = item.tokens[item.scored : item.scored + size]
             targets = torch.tensor(tokens, device=verdict.step.allowed.device)

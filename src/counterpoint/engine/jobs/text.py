@@ -40,14 +40,14 @@ class TextJob(Job[TextHandle]):
         self.sampler = sampler
         self._prompt_lengths = [len(lane.tokens) for lane in lanes]
         self.reviewer: Reviewer | None = None
-        self._held_back: tuple[Piece, Completion] | None = None
+        self._unreviewed: Completion | None = None
 
     @abstractmethod
     def _write(self) -> Steps:
         """Writes the answer, and leaves a lane of the main branch first among `live_lanes`."""
 
     def steps(self) -> Steps:
-        """Writes the answer. If it has a reviewer, its last piece waits for the review."""
+        """Writes the answer. If it has a reviewer, a last piece with no text brings the review."""
         if self.reviewer is None:
             yield from self._write()
             return
@@ -55,12 +55,14 @@ class TextJob(Job[TextHandle]):
             self.output.publish(Piece(declined.text), declined)
             return
         yield from self._write()
-        assert self._held_back is not None
-        last_piece, completion = self._held_back
+        completion = self._unreviewed
+        assert completion is not None
         if self.spec.omissions:
             citations = yield from cite(self._lane_for_citing(), self.spec, completion)
             completion = replace(completion, citations=citations)
-        self.output.publish(last_piece, (yield from self.reviewer.reviewed(self, completion)))
+        elif self.spec.options.cite:
+            completion = replace(completion, citations=[])
+        self.output.publish(Piece(), (yield from self.reviewer.reviewed(self, completion)))
 
     def _lane_for_citing(self) -> Lane:
         self.drop(self.live_lanes[1:])
@@ -75,16 +77,15 @@ class TextJob(Job[TextHandle]):
     def _publish(self, piece: Piece, transcript: Transcript) -> None:
         completion = transcript.completion()
         if completion and self.reviewer:
-            self._held_back = piece, completion
-        else:
-            self.output.publish(piece, completion)
+            self._unreviewed, completion, piece.awaits_review = completion, None, True
+        self.output.publish(piece, completion)
 
     def _new_transcript(self) -> Transcript:
         return Transcript(self.spec, self.sampler.stop_tokens)
 
     def _opening_state(self) -> Any:
         prompts = [lane.source or lane.tokens for lane in self.lanes]
-        return self.spec.method.opening_state(Opening(prompts, self.spec.texts.name))
+        return self.spec.method.opening_state(Opening(prompts, self.spec.texts.name, chat=self.spec.chat))
 
     # Beam search and contrastive search choose tokens themselves, with the three methods below.
 
@@ -100,6 +101,7 @@ class TextJob(Job[TextHandle]):
             eos=self.sampler.eos,
             exits=outputs[0].exits,
             states=states,
+            previous=[text[-1] for text in texts],
         )
 
     def _penalised_scores(self, scored: ScoredPosition) -> Tensor:

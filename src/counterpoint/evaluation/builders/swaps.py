@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import regex
 
 from counterpoint.batch.progress import with_progress
-from counterpoint.checking.words import UNSPACED
 from counterpoint.datasets.rows import Row
 from counterpoint.errors import InputError
 from counterpoint.evaluation.builders.rows import Built
 from counterpoint.evaluation.measures.squad import squad_normalise
 from counterpoint.request import Request
+from counterpoint.words import UNSPACED
 
 if TYPE_CHECKING:
     from counterpoint.llm import LLM

@@ -10,12 +10,12 @@ import regex
 
 from counterpoint.batch.identity import digest
 from counterpoint.batch.progress import with_progress
-from counterpoint.checking.words import UNSPACED
 from counterpoint.datasets.output import Journal
 from counterpoint.datasets.rows import Row
 from counterpoint.evaluation.config import Scorers
 from counterpoint.evaluation.runs import SystemRun
 from counterpoint.prompts.context import RequestContext
+from counterpoint.words import UNSPACED
 
 _CHARACTER_OR_WORD = regex.compile(rf"[{UNSPACED}\p{{Hangul}}]|[^\s{UNSPACED}\p{{Hangul}}]+")
 

@@ -11,11 +11,11 @@ import regex
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from counterpoint.checking.words import UNSPACED
 from counterpoint.errors import warn
 from counterpoint.evaluation.measures.scorer_models import load_scorer, scorer_identity
 from counterpoint.evaluation.measures.tools import Inputs, Tools, asked
 from counterpoint.evaluation.runs import LEAST_CORPUS, Corpus, Metric, SystemRun
+from counterpoint.words import UNSPACED
 
 DIVERSITY = Metric("diversity", "diversity")
 REPETITION = Metric("repetition", "repeated 4-grams", better=-1)

@@ -14,7 +14,7 @@ import regex
 from babel import Locale, UnknownLocaleError
 from babel.numbers import get_decimal_symbol
 
-from counterpoint.checking.words import UNSPACED
+from counterpoint.words import UNSPACED
 
 _BY_CHARACTER = rf"{UNSPACED}\p{{Hangul}}"
 _LETTER = rf"[[\p{{L}}\p{{M}}]--[{_BY_CHARACTER}]]"

@@ -8,7 +8,8 @@ from counterpoint.methods import Method, Plain, parse_method
 from counterpoint.methods.registry import has_spec
 from counterpoint.methods.syntax import read_spec, split_spec, write_spec
 
-CONTEXT_METHODS = ("adacad", "auto", "cad", "confcd", "coiecd", "arr")
+# The first is the favourite, which needs the least evidence.
+CONTEXT_METHODS = ("auto", "adacad", "cad", "confcd", "coiecd", "arr")
 # Each option's default comes first, and so wins a tie. `None` leaves the option unset.
 GRIDS: Mapping[str, Mapping[str, tuple[object, ...]]] = {
     "adacad": {"floor": (0, 0.15, 0.3, 0.5)},

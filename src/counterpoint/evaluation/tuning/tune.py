@@ -1,4 +1,4 @@
-"""Reads the labelled rows, races the candidates on some, and confirms the winner on the rest."""
+"""Reads the labelled rows, races the candidates on them, and picks one only if its gain is clear."""
 
 import math
 import os
@@ -14,7 +14,7 @@ from counterpoint.batch.identity import digest
 from counterpoint.datasets.rows import Row
 from counterpoint.errors import InputError, warn
 from counterpoint.evaluation.config import LOADING_KEYS, OPTION_KEYS, DataSettings, System, read_evaluation
-from counterpoint.evaluation.intervals import Estimate, paired_difference
+from counterpoint.evaluation.intervals import Estimate
 from counterpoint.evaluation.loading import load_task
 from counterpoint.evaluation.measures import answers, scored
 from counterpoint.evaluation.predictions import answer_items
@@ -22,14 +22,12 @@ from counterpoint.evaluation.runs import Prediction
 from counterpoint.evaluation.systems import TOGETHER
 from counterpoint.evaluation.tasks import Ask, Task, request_of
 from counterpoint.evaluation.tuning.candidates import CONTEXT_METHODS, candidates
-from counterpoint.evaluation.tuning.race import PLAIN, Standing, confirm, search
+from counterpoint.evaluation.tuning.race import PLAIN, Standing, search, standings_of, tested_gains
 from counterpoint.llm import LLM
 from counterpoint.methods import Method
 from counterpoint.prompts.context import RequestContext
 
 LEAST_QUESTIONS = 20
-# The search runs many candidates on each row, and the confirmation two.
-SEARCH_TIME = 0.7
 SCORES = {"qa": answers.SCORES, "choice": scored.SCORES}
 DEFAULT_METRICS = {"qa": "f1", "choice": "accuracy"}
 SETTINGS = {*LOADING_KEYS, *OPTION_KEYS, *DataSettings.model_fields} - {
@@ -42,15 +40,15 @@ class Tuning:
     """What `tune` found."""
 
     method: str
-    """The spec to use: the search's winner if the confirmation bore it out, and otherwise `plain`."""
+    """The spec to use: the winner if its gain is clear, and otherwise `plain`."""
     metric: str
     standings: list[Standing]
     winner: str
-    """The search's best candidate besides `plain`."""
+    """The best candidate whose gain is clear, or else the best of all besides `plain`."""
     plain_score: float
     winner_score: float
     gain: Estimate
-    """With the two scores, this is from questions that the search never saw. Its interval is 95%."""
+    """Its interval is 95% for the first candidate, and wider for another, as one of many may be lucky."""
     out_of_time: bool
     """Whether rows were left unused."""
 
@@ -89,28 +87,30 @@ def tune(
     systems = {spec: system.model_copy(update={"name": spec, "method": spec}) for spec in specs}
     asks = {spec: task.asks(candidate) for spec, candidate in systems.items()}
     questions = _questions(task.dataset.rows, asks.values())
-    searched, held_out = range(0, len(questions), 2), range(1, len(questions), 2)
 
     with LLM(system.model, **TOGETHER | system.loading) as llm:
         for spec in specs:
             llm.prepare(spec)
         trials = _Trials(llm, task, metric, systems, asks, questions)
-        start = time.monotonic()
-        standings = search(specs, searched, trials, start + SEARCH_TIME * minutes * 60)
-        trials.check(standings)
-        winner = next(standing.spec for standing in standings if standing.spec != PLAIN)
-        print(f"Confirming {winner} on other questions.", file=sys.stderr)
-        plain, other = confirm(winner, held_out, trials, start + minutes * 60)
-        trials.check(plain)
+        scores = search(specs, range(len(questions)), trials, time.monotonic() + minutes * 60)
+        trials.check(scores[PLAIN])
     if trials.cut_off:
         print(f"Answers to {trials.cut_off} rows were cut off. Raise --max-tokens.", file=sys.stderr)
     for spec, errors in trials.errors.items():
         fate = "were left out" if spec == PLAIN else f"count as wrong for {spec}"
         warn(f"{len(errors)} rows failed, and {fate}. The first: {errors[0]}")
-    gain, out_of_time = paired_difference(other, plain, 0, 1), trials.done < len(questions)
-    chosen = winner if gain.sign > 0 else PLAIN
+    gains = tested_gains(scores)
+    clear = [spec for spec, gain in gains.items() if gain.sign > 0]
+    winner = (clear or list(gains))[0]
     return Tuning(
-        chosen, metric, standings, winner, float(plain.mean()), float(other.mean()), gain, out_of_time
+        method=winner if clear else PLAIN,
+        metric=metric,
+        standings=standings_of(scores),
+        winner=winner,
+        plain_score=fmean(scores[PLAIN]),
+        winner_score=fmean(scores[winner]),
+        gain=gains[winner],
+        out_of_time=trials.done < len(questions),
     )
 
 

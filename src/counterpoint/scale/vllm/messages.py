@@ -28,6 +28,7 @@ class PairSpec(BaseModel):
 
     method: str
     options: DecodingOptions
+    chat: bool
     phase: Phase
     sample_index: int
     twin_prompt: list[int] | None

@@ -1,7 +1,7 @@
 // Lists an answer's sentences with their support, and marks those that the documents do not support.
 
 import { sourceItem } from "./citations.js";
-import { element } from "./tokens.js";
+import { element } from "./elements.js";
 
 function sentenceItem({ text, supported, support, sources, is_claim }) {
   const verdict = is_claim ? `${supported ? "Supported" : "Unsupported"} (${Math.floor(100 * support)}%)` : "Not a claim";

@@ -1,14 +1,20 @@
 // Lists the sources that each sentence of an answer depends on.
 
-import { element } from "./tokens.js";
+import { element } from "./elements.js";
 
 const QUOTED_CHARACTERS = 160;
 
+// A long passage shows its start, cut between characters as a reader sees them, and opens to all of it.
+function quotation(text) {
+  const quote = (shown) => element("q", { dir: "auto" }, shown);
+  const cut = new Intl.Segmenter().segment(text).containing(QUOTED_CHARACTERS);
+  if (!cut) return quote(text);
+  return element("details", {}, element("summary", {}, quote(`${text.slice(0, cut.index)}…`)), quote(text));
+}
+
 export function sourceItem({ document, text, dependence }) {
-  const characters = [...text];
-  const quoted = characters.slice(0, QUOTED_CHARACTERS).join("") + (characters[QUOTED_CHARACTERS] ? "…" : "");
   const strength = dependence === null ? "" : ` (${dependence.toFixed(1)} nats)`;
-  return element("li", {}, `Document ${document + 1}${strength}: `, element("q", { dir: "auto" }, quoted));
+  return element("li", {}, `Document ${document + 1}${strength}: `, quotation(text));
 }
 
 export function citationList(citations) {

@@ -1,11 +1,12 @@
 // Keeps what the user wrote, through a reload and through the example buttons.
 // It stays in this tab's session storage, so no document is left behind once the tab is closed.
 
+import { byId } from "./elements.js";
 import { examples } from "./examples.js";
 
 const STORAGE_KEY = "counterpoint-drafts";
 const FIELDS = ["documents", "question", "custom", "cite", "length"];
-const byId = (id) => document.getElementById(id);
+const BOXES = ["check", "abstain", "truncate"];
 // The user's texts that an example has replaced, the latest last.
 let setAside = [];
 let stored = true;
@@ -15,8 +16,11 @@ const same = (one, other) => one.documents === other.documents && one.question =
 
 function save() {
   const fields = Object.fromEntries(FIELDS.map((id) => [id, byId(id).value]));
+  const ticked = BOXES.filter((id) => byId(id).checked);
+  const offered = [...byId("methods").querySelectorAll("input")];
+  const methods = offered.length ? offered.filter((box) => box.checked).map((box) => box.value) : savedMethods();
   try {
-    sessionStorage.setItem(STORAGE_KEY, JSON.stringify({ fields, setAside }));
+    sessionStorage.setItem(STORAGE_KEY, JSON.stringify({ fields, ticked, methods, setAside }));
     stored = true;
   } catch {
     stored = false;
@@ -30,6 +34,8 @@ function load() {
     return null;
   }
 }
+
+export const savedMethods = () => load()?.methods;
 
 // The text in the form as a list of one, or of none if it is blank or an example.
 function usersText() {
@@ -61,6 +67,7 @@ export function keepDrafts() {
   const saved = load();
   setAside = saved?.setAside ?? [];
   for (const [id, value] of Object.entries(saved?.fields ?? {})) byId(id).value = value;
+  for (const id of saved?.ticked ?? []) byId(id).checked = true;
   byId("ask").addEventListener("input", save);
   byId("restore").addEventListener("click", restore);
   // Where the text is too large to store, or storage is off, the browser asks before it leaves.

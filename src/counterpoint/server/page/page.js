@@ -1,150 +1,141 @@
-// Sends the form to the server, once for each method, and shows the answers as they stream in.
+// The form: it reads the model and its methods, runs each chosen method, and says how that went.
 
-import { checkList } from "./check.js";
-import { citationList } from "./citations.js";
-import { keepDrafts, showExample } from "./drafts.js";
+import { showAnswer } from "./answer.js";
+import { call } from "./api.js";
+import { keepDrafts, savedMethods, showExample } from "./drafts.js";
+import { byId, counted, element } from "./elements.js";
 import { examples } from "./examples.js";
-import { addToken, element, tokenList } from "./tokens.js";
 
-const byId = (id) => document.getElementById(id);
-const CANDIDATES = 5;
-// The page's requests share cached prefixes with each other, and with no other client.
-const CACHE_SALT = crypto.getRandomValues(new Uint32Array(8)).join("-");
+// One short line with no full stop, which opens a paragraph, is a heading if dashes follow it.
+const HEADING = /^(?!.*[.!?:;。！？؟।]\s*$).{1,100}$/u;
 let model = null;
 let running = null;
-
-async function call(path, options = {}) {
-  const key = byId("key").value.trim();
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers });
-  if (response.status === 401) byId("unlock").hidden = false;
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
-}
 
 function say(text, failed = false) {
   Object.assign(byId("status"), { textContent: text, className: failed ? "error" : "quiet" });
 }
 
+function askForKey(message) {
+  byId("unlock").hidden = false;
+  byId("key-error").textContent = message;
+  byId("key").ariaInvalid = String(Boolean(byId("key").value));
+  byId("key").focus();
+}
+
+const tickedMethods = () => [...byId("methods").querySelectorAll(":checked")].map((box) => box.value);
+
+function showMethods(cards) {
+  const specs = [...new Set(cards.map((card) => card.counterpoint.method))].filter((spec) => spec !== "plain");
+  const shown = [...byId("methods").querySelectorAll("input")].map((box) => box.value);
+  if (String(shown) === String(specs)) return;
+  const ticked = shown.length ? tickedMethods() : (savedMethods() ?? specs.slice(0, 1));
+  const box = (value) => element("input", { type: "checkbox", value, checked: ticked.includes(value) });
+  byId("methods").replaceChildren(...specs.map((value) => element("label", {}, box(value), ` ${value}`)));
+}
+
+// It runs before each run too, as the server may have restarted with another model or a key.
 async function loadModel() {
   try {
     const { data } = await (await call("v1/models")).json();
     model = data[0];
-    const specs = new Set(data.map((card) => card.counterpoint.method).filter((spec) => spec !== "plain"));
-    const boxes = [...specs].map((value, index) =>
-      element("label", {}, element("input", { type: "checkbox", value, checked: index === 0 }), ` ${value}`),
-    );
-    byId("methods").replaceChildren(...boxes);
+    showMethods(data);
     byId("model").textContent = model.id;
     byId("unlock").hidden = true;
-    byId("run").disabled = false;
-    say("");
-    showRequest();
+    return true;
   } catch (error) {
-    const asksForKey = !byId("unlock").hidden && !byId("key").value;
-    say(asksForKey ? "This server needs its API key." : error.message, !asksForKey);
+    if (error.status === 401) askForKey(error.message);
+    say(error.message, error.status !== 401);
+    return false;
+  } finally {
+    byId("run").disabled = false;
   }
 }
 
-function chosenMethods() {
-  const ticked = [...byId("methods").querySelectorAll(":checked")].map((box) => box.value);
-  return [...new Set(["plain", ...ticked, byId("custom").value.trim()])].filter(Boolean);
+async function unlock() {
+  if (!(await loadModel())) return;
+  say("");
+  for (const failed of byId("answers").querySelectorAll("article:has(> .error)")) failed.remove();
+  byId("question").focus();
+  previewRequests();
 }
 
-function requestFor(method) {
+function documents() {
+  const found = [[]];
+  for (const line of byId("documents").value.split("\n")) {
+    const lines = found.at(-1);
+    const underlines = HEADING.test(lines.at(-1)?.trim() ?? "") && !lines.at(-2)?.trim();
+    if (/^\s*-{3,}\s*$/.test(line) && !underlines) found.push([]);
+    else lines.push(line);
+  }
+  return found.map((lines) => lines.join("\n").trim()).filter(Boolean);
+}
+
+function requests() {
   const question = byId("question").value;
-  const documents = byId("documents").value.split(/^\s*-{3,}\s*$/m).map((text) => text.trim()).filter(Boolean);
   const [path, asked] = model.counterpoint.chat
     ? ["v1/chat/completions", { messages: [{ role: "user", content: question }] }]
     : ["v1/completions", { prompt: `Question: ${question}\nAnswer:`, stop: "\nQuestion:" }];
-  const options = { method, max_tokens: byId("length").valueAsNumber, cite: byId("cite").value || undefined };
-  const trust = { check: byId("check").checked || undefined, abstain: byId("abstain").checked || undefined };
-  return { path, body: { model: model.id, ...asked, documents, ...options, ...trust } };
+  const options = { max_tokens: byId("length").valueAsNumber, cite: byId("cite").value || undefined };
+  for (const id of ["check", "abstain", "truncate"]) options[id] = byId(id).checked || undefined;
+  const methods = [...new Set(["plain", ...tickedMethods(), byId("custom").value.trim()])].filter(Boolean);
+  const given = documents();
+  return methods.map((method) => ({ path, body: { model: model.id, ...asked, documents: given, method, ...options } }));
 }
 
-function showRequest() {
-  if (!model) return;
+function showRequests(sent) {
   const shell = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   const key = byId("key").value ? ' -H "Authorization: Bearer $COUNTERPOINT_API_KEY"' : "";
-  const methods = chosenMethods();
-  const commands = methods.slice(methods.length > 1 ? 1 : 0).map((method) => {
-    const { path, body } = requestFor(method);
+  const commands = sent.slice(sent.length > 1 ? 1 : 0).map(({ path, body }) => {
     const url = shell(new URL(path, location.href).href);
     return `curl ${url} -H 'Content-Type: application/json'${key} -d ${shell(JSON.stringify(body, null, 2))}`;
   });
   byId("request").textContent = commands.join("\n\n");
 }
 
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let pending = "";
-  for (let read; !(read = await reader.read()).done; ) {
-    const parts = (pending + read.value).split("\n\n");
-    pending = parts.pop();
-    for (const data of parts.map((part) => part.slice("data: ".length))) {
-      if (data === "[DONE]") return;
-      yield JSON.parse(data);
-    }
-  }
-  throw new Error("The connection was lost.");
+// Once there are answers, the request that is shown stays the one that gave them.
+function previewRequests() {
+  if (model && !byId("answers").childElementCount) showRequests(requests());
 }
 
-async function answer(method, signal) {
-  const list = tokenList(method);
-  const note = element("p", { className: "quiet" }, "Waiting…");
-  const notes = element("ul", { className: "notes", ariaLabel: `Notes on ${method}` });
-  const told = new Set();
-  byId("answers").append(element("article", {}, element("h2", {}, method), list, notes, note));
-  const { path, body } = requestFor(method);
-  const forPage = { stream: true, trace: true, trace_top: CANDIDATES, cache_salt: CACHE_SALT };
-  const traced = JSON.stringify({ ...body, ...forPage });
-  let count = 0;
-  let changed = 0;
-  try {
-    for await (const chunk of events(await call(path, { method: "POST", body: traced, signal }))) {
-      if (chunk.error) throw new Error(chunk.error.message);
-      const ending = chunk.choices[0].finish_reason;
-      for (const step of chunk.counterpoint.trace) {
-        const token = addToken(list, method, step);
-        token.classList.toggle("mark", ending === "stop" && step === chunk.counterpoint.trace.at(-1));
-        count += 1;
-        changed += step.token_id !== step.plain_token_id;
-      }
-      const facts = [`${count} tokens`, method !== "plain" && `${changed} changed`, ending === "length" && "cut off"];
-      note.textContent = facts.filter(Boolean).join(", ");
-      for (const text of chunk.counterpoint.notes) {
-        if (!told.has(text)) notes.append(element("li", {}, text));
-        told.add(text);
-      }
-      const { citations, check, abstained, answerable } = chunk.counterpoint;
-      if (abstained) {
-        list.textContent = chunk.choices[0].delta?.content ?? chunk.choices[0].text;
-        note.textContent = `Declined. The chance that the documents answer this is ${Math.round(100 * answerable)}%.`;
-      }
-      if (citations) note.before(citationList(citations));
-      if (check) note.before(checkList(check));
-    }
-  } catch (error) {
-    const stopped = { textContent: "Stopped." };
-    Object.assign(note, signal.aborted ? stopped : { textContent: error.message, className: "error" });
-  }
+function outcome(failures, total) {
+  if (!failures.length) return "Done.";
+  const count = failures.length === total ? "No answer was finished." : `${failures.length} of ${total} answers failed.`;
+  return `${count} ${failures[0].message}`;
 }
 
 async function run() {
   running?.abort();
   const controller = new AbortController();
   running = controller;
+  say("Writing…");
+  const isReady = await loadModel();
+  if (running !== controller) return;
+  byId("stop").hidden = !isReady;
+  if (!isReady) return;
+
+  const sent = requests();
+  showRequests(sent);
   byId("answers").replaceChildren();
   byId("detail").hidden = true;
-  byId("stop").hidden = false;
-  say("Writing…");
-  const answers = chosenMethods().map((method) => answer(method, controller.signal));
+  const writing = new Set(sent);
+  let review = null;
+  const hasWritten = (request, work) => {
+    writing.delete(request);
+    review = work ?? review;
+    if (review && !writing.size && running === controller) say(review);
+  };
+  const answers = sent.map((request) =>
+    showAnswer(request, controller.signal, (work) => hasWritten(request, work)).finally(() => hasWritten(request)),
+  );
   byId("answers").scrollIntoView({ block: "nearest" });
-  await Promise.all(answers);
+  const failures = (await Promise.all(answers)).filter(Boolean);
   if (running !== controller) return;
+
   if (document.activeElement === byId("stop")) byId("run").focus();
   byId("stop").hidden = true;
-  say(controller.signal.aborted ? "Stopped." : "Done.");
+  if (controller.signal.aborted) return say("Stopped.");
+  say(outcome(failures, sent.length), failures.length > 0);
+  if (failures[0]?.status === 401) askForKey(failures[0].message);
 }
 
 function onSubmit(id, action) {
@@ -154,9 +145,12 @@ function onSubmit(id, action) {
   });
 }
 
-onSubmit("unlock", loadModel);
-onSubmit("ask", () => model && run());
-byId("ask").addEventListener("input", showRequest);
+onSubmit("unlock", unlock);
+onSubmit("ask", run);
+byId("ask").addEventListener("input", () => {
+  byId("document-count").textContent = counted(documents().length, "document");
+  previewRequests();
+});
 byId("ask").addEventListener("keydown", (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) byId("ask").requestSubmit();
 });
@@ -165,4 +159,4 @@ for (const example of examples) {
   byId("restore").before(element("button", { type: "button", onclick: () => showExample(example) }, example.name));
 }
 keepDrafts();
-loadModel();
+loadModel().then(previewRequests);

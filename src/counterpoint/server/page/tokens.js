@@ -1,83 +1,104 @@
-// Draws an answer's tokens, and the candidates of the selected one. All text goes in as text nodes.
+// Draws an answer as its tokens, each shaded by how strongly the method acted there.
 
-export function element(tag, properties = {}, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
+import { showDetail, splitBytes } from "./detail.js";
+import { element, percent } from "./elements.js";
 
-const detail = document.getElementById("detail");
+const THINK_END = "</think>";
 const MOVES = {
   ArrowLeft: (token) => token.previousElementSibling,
   ArrowRight: (token) => token.nextElementSibling,
   Home: (token) => token.parentElement.firstElementChild,
   End: (token) => token.parentElement.lastElementChild,
 };
+const MIRRORED = { ArrowLeft: "ArrowRight", ArrowRight: "ArrowLeft" };
 
-export function tokenList(method) {
-  const list = element("div", { className: "text", dir: "auto", role: "listbox" });
-  list.ariaLabel = `The answer of ${method}`;
-  list.ariaOrientation = "horizontal";
-  list.addEventListener("keydown", (event) => {
-    if (event.key in MOVES) {
-      event.preventDefault();
-      MOVES[event.key](event.target)?.focus();
-    }
-  });
-  return list;
-}
-
-export function addToken(list, method, step) {
-  const token = element("span", { className: "token", role: "option" }, step.text);
-  // Only one token of an answer is a tab stop. The arrow keys reach the rest.
-  token.tabIndex = list.childElementCount ? -1 : 0;
-  token.classList.toggle("changed", step.token_id !== step.plain_token_id);
-  token.style.setProperty("--share", percent(heat(step)));
-  token.addEventListener("focus", () => select(token, method, step));
-  list.append(token);
-  return token;
-}
+const isChanged = (step) => step.token_id !== step.plain_token_id;
 
 function heat(step) {
   if (step.gate !== null) return step.gate ? 0.6 : 0;
   return step.divergence === null ? step.effect : Math.min(step.divergence / Math.LN2, 1);
 }
 
-const percent = (share) => `${(100 * share).toFixed(1)}%`;
-const quoted = (text) => JSON.stringify(text);
+export class TokenList {
+  count = 0;
+  changed = 0;
+  // Each selectable part, with its steps. The tokens of one character are one part.
+  #parts = [];
+  #unfinishedBytes = [];
 
-function select(token, method, step) {
-  document.querySelector('[aria-selected="true"]')?.removeAttribute("aria-selected");
-  token.parentElement.querySelector('[tabindex="0"]').tabIndex = -1;
-  token.tabIndex = 0;
-  token.ariaSelected = "true";
-  const facts = [
-    step.token_id !== step.plain_token_id && `Plain decoding would have chosen ${quoted(step.plain_text)}.`,
-    step.divergence !== null && `Divergence ${step.divergence.toFixed(3)} nats.`,
-    step.weight !== null && `Weight ${step.weight.toFixed(3)}.`,
-    step.gate !== null && `The gate was ${step.gate ? "open" : "closed"}.`,
-    `The method moved ${percent(step.effect)} of the probability.`,
-  ];
-  const rankings = method === "plain" ? step.top.slice(0, 1) : step.top;
-  detail.replaceChildren(
-    element("h2", {}, `${quoted(step.text)} in ${method}`),
-    element("p", { className: "quiet" }, facts.filter(Boolean).join(" ")),
-    element("div", { className: "rankings" }, ...rankings.map((ranking) => table(ranking, step.token_id))),
-  );
-  detail.hidden = false;
-}
+  constructor(method) {
+    this.method = method;
+    this.element = element("div", { className: "text", dir: "auto", role: "listbox" });
+    this.element.ariaLabel = `The answer of ${method}`;
+    this.element.ariaOrientation = "horizontal";
+    this.element.addEventListener("keydown", (event) => {
+      if (!(event.key in MOVES)) return;
+      event.preventDefault();
+      const key = (this.element.matches(":dir(rtl)") && MIRRORED[event.key]) || event.key;
+      MOVES[key](event.target)?.focus();
+    });
+  }
 
-function table(ranking, chosen) {
-  const rows = ranking.candidates.map((candidate) => {
-    const row = element(
-      "tr",
-      { className: candidate.token_id === chosen ? "chosen" : "" },
-      element("th", { scope: "row" }, quoted(candidate.text)),
-      element("td", {}, percent(candidate.probability)),
-    );
-    row.style.setProperty("--share", percent(candidate.probability));
-    return row;
-  });
-  const title = ranking.name === "contrasted" ? "after the contrast" : `${ranking.name} branch`;
-  return element("table", {}, element("caption", {}, title), ...rows);
+  // `bytesOf` has the bytes of the tokens that hold part of a character, by id.
+  add(traced, bytesOf = {}) {
+    const step = { ...traced, bytesOf, bytesBefore: this.#unfinishedBytes };
+    const bytes = bytesOf[step.token_id];
+    this.#unfinishedBytes = bytes ? splitBytes([...step.bytesBefore, ...bytes])[1] : [];
+    this.count += 1;
+    this.changed += isChanged(step);
+    const last = this.#parts.at(-1);
+    const part = last && !last.span.textContent ? last : this.#newPart();
+    part.steps.push(step);
+    part.span.textContent += step.text;
+    this.#shade(part);
+  }
+
+  // Leaves the text that the API returned. What the model wrote after it becomes one mark.
+  finish(text, hasReasoning, stopped) {
+    const written = this.element.textContent;
+    const thought = written.indexOf(THINK_END);
+    const from = !hasReasoning ? 0 : thought < 0 ? written.length : thought + THINK_END.length;
+    const start = written.indexOf(text, from);
+    const end = start < 0 ? written.length - this.#parts.at(-1).span.textContent.length : start + text.length;
+    const after = [];
+    let position = 0;
+    for (const part of this.#parts) {
+      const { length } = part.span.textContent;
+      part.span.classList.toggle("reasoning", position < from);
+      if (stopped && position >= end) after.push(part);
+      else if (stopped) part.span.textContent = part.span.textContent.slice(0, end - position);
+      position += length;
+    }
+    const [mark, ...others] = after;
+    if (!mark) return;
+    for (const part of others) part.span.remove();
+    mark.steps = after.flatMap((part) => part.steps);
+    Object.assign(mark.span, { textContent: "", ariaLabel: "The end of the answer", title: "The model ended its turn." });
+    mark.span.classList.add("end");
+    this.#shade(mark);
+  }
+
+  #newPart() {
+    const part = { span: element("span", { className: "token", role: "option" }), steps: [] };
+    // Only one token of an answer is a tab stop. The arrow keys reach the rest.
+    part.span.tabIndex = this.#parts.length ? -1 : 0;
+    part.span.addEventListener("focus", () => this.#select(part));
+    part.span.addEventListener("click", () => this.#select(part));
+    this.element.append(part.span);
+    this.#parts.push(part);
+    return part;
+  }
+
+  #shade({ span, steps }) {
+    span.classList.toggle("changed", steps.some(isChanged));
+    span.style.setProperty("--share", percent(Math.max(...steps.map(heat))));
+  }
+
+  #select({ span, steps }) {
+    document.querySelector('[aria-selected="true"]')?.removeAttribute("aria-selected");
+    for (const part of this.#parts) part.span.tabIndex = part.span === span ? 0 : -1;
+    span.ariaSelected = "true";
+    showDetail(steps, this.method, span.classList.contains("end"));
+    span.scrollIntoView({ block: "nearest" });
+  }
 }

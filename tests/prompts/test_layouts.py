@@ -1,0 +1,122 @@
+"""Finding the context in the prompts that applications and people write."""
+
+import time
+
+import pytest
+
+from counterpoint import CounterpointWarning, Request
+from counterpoint.prompts.context import RequestContext
+
+A, B, Q = "The ferry leaves at 6.", "It costs 4 euros.", "When does it leave?"
+RULE = "-" * 21
+
+
+def found(*turns):
+    roles = ["system"] * (len(turns) - 1) + ["user"]
+    messages = [{"role": role, "content": text} for role, text in zip(roles, turns, strict=True)]
+    source = RequestContext(Request(messages=messages))
+    bare = " ".join(turn["content"] for turn in source.turns_with(""))
+    return [document.strip() for document in source.documents], bare
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [
+            f"Context:\n[CONTEXT 0]:\n{A}\n[END CONTEXT 0]\n\n[CONTEXT 1]:\n{B}\n[END CONTEXT 1]\n\n",
+            Q,
+        ],
+        [f"Given these documents, answer.\n\nDocuments:\n\n    {A}\n\n    {B}\n\n\nQuestion: {Q}\nAnswer:"],
+        [
+            'Cite only if the <source> tag has an id, as <source id="1">.\n<context>\n'
+            f'<source id="1" name="a.pdf">{A}</source>\n'
+            f'<source id="2" name="b.pdf">{B}</source>\n</context>\n{Q}'
+        ],
+        [f'<document>{A}</document>\n<document index="2">{B}</document>\n{Q}'],
+        [f"Documents:\n{A}\n\n{B}\n\nQuestion: {Q}"],
+        [f"{Q}\n\nAnswer using the following information:\n{A}\n\n{B}"],
+    ],
+    ids=["anythingllm", "haystack", "open-webui", "tags", "labels", "langchain4j"],
+)
+def test_each_passage_is_one_document(turns):
+    documents, bare = found(*turns)
+    assert (documents, Q in bare) == ([A, B], True)
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        ["Use the text in the <context> tags.", f"<context>{A}</context> {Q} Quote from </context> only."],
+        [f"Read what is between <context> and </context>.\n<context>\n{A}\n</context>\n{Q}"],
+        [f"Context: {A} Question: {Q}"],
+        [f"Context:\r\n{A}\r\n\r\nQuestion: {Q}\r\nAnswer:"],
+        [f"**Context:** {A}\n**Question:** {Q}"],
+        [f"Question: {Q}\nContext: {A}\nAnswer:"],
+        [f"Kontext: {A}\nFrage: {Q}"],
+        [f"Answer from this context: {A}", Q],
+    ],
+)
+def test_only_the_passage_is_context(turns):
+    documents, bare = found(*turns)
+    assert (documents, Q in bare) == ([A], True)
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [f"Tell me:\n{RULE}\n{Q}\n{RULE}\nThanks."],
+        ["What do the <context> and </context> tags mean?"],
+        ["Context: you are a pirate.", Q],
+        [f"Question: {Q}"],
+    ],
+)
+def test_a_question_stays_the_question(turns):
+    assert found(*turns)[0] == []
+
+
+def test_the_frameworks_own_prompts_are_read():
+    from langchain_classic.chains.qa_with_sources.stuff_prompt import PROMPT as WITH_SOURCES
+    from langchain_classic.chains.question_answering import map_reduce_prompt, refine_prompts
+    from llama_index.core.prompts import default_prompts
+    from llama_index.core.query_engine.citation_query_engine import CITATION_QA_TEMPLATE
+
+    numbered = f"Source 1:\n{A}\n\n\nSource 2:\n{B}\n"
+    assert found(CITATION_QA_TEMPLATE.format(context_str=numbered, query_str=Q))[0] == [A, B]
+    listed = f"Content: {A}\nSource: 1\n\nContent: {B}\nSource: 2"
+    assert found(WITH_SOURCES.format(summaries=listed, question=Q))[0] == [
+        f"{A}\nSource: 1",
+        f"{B}\nSource: 2",
+    ]
+    for prompt in (
+        default_prompts.DEFAULT_TEXT_QA_PROMPT.format(context_str=A, query_str=Q),
+        default_prompts.DEFAULT_TREE_SUMMARIZE_PROMPT.format(context_str=A, query_str=Q),
+        default_prompts.DEFAULT_REFINE_PROMPT.format(context_msg=A, query_str=Q, existing_answer="No."),
+        refine_prompts.DEFAULT_TEXT_QA_PROMPT.format(context_str=A, question=Q),
+        refine_prompts.DEFAULT_REFINE_PROMPT.format(context_str=A, question=Q, existing_answer="No."),
+        map_reduce_prompt.QUESTION_PROMPT.format(context=A, question=Q),
+    ):
+        documents, bare = found(prompt)
+        assert (documents, Q in bare) == ([A], True)
+
+
+@pytest.mark.parametrize(
+    "unit", ["<context> ", "Context: ", "\n", " ", "Documents:\n", "[CONTEXT 0]:\n", "-"]
+)
+def test_a_megabyte_of_near_misses_takes_no_more_than_linear_time(unit):
+    def seconds(characters):
+        began = time.process_time()
+        found(unit * (characters // len(unit)))
+        return time.process_time() - began
+
+    assert seconds(1_000_000) < 40 * seconds(100_000) + 0.5
+
+
+def test_python_contrasts_marked_context_and_says_when_it_finds_none(chat_llm):
+    def answer(text):
+        return chat_llm.generate(messages=[{"role": "user", "content": text}], max_tokens=1)
+
+    assert answer(f"<context>{A}</context> {Q}").method != "plain"
+    with pytest.warns(CounterpointWarning, match="seems to carry documents"):
+        unmarked = answer(f"Here are my documents. {A * 20} {Q}")
+    assert (unmarked.method, "<context>" in unmarked.notes[0]) == ("plain", True)
+    assert not answer(Q).notes
