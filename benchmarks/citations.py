@@ -58,7 +58,8 @@ def with_distractors(row: dict[str, Any], passages: list[str]) -> Question:
         if len(documents) == PASSAGES:
             break
     shuffled = random.Random(row["id"]).sample(documents, PASSAGES)
-    return Question(Request(row["question"], context=shuffled, max_tokens=24), row["context"], row["answers"])
+    request = Request(row["question"], context=shuffled, template="qa", method="adacad", max_tokens=24)
+    return Question(request, row["context"], row["answers"])
 
 
 def report(name: str, outcomes: list[bool]) -> None:

@@ -13,6 +13,7 @@ NEWS = $(BIN)/python -X utf8 -c "import json, sys; \
 CALIBRATE = $(COUNTERPOINT) extract --base $(SMALL)-135M --calibrate news.txt --check held-out-news.txt \
 	--output $@-adapter --overwrite
 KEEP = > $(@:.done=.$1) && cp $(@:.done=.$1) $(HERE)results/ && touch $@
+HELD_OUT := nq-swap squad-swap nq triviaqa hotpot-retrieved squad2 xquad-de xquad-es xquad-zh xquad-ar mtrag xsum
 THRESHOLDS := 0.2 0.4 0.6 0.8 0.9 adaptive
 
 # One table takes all cores, and some depend on the clock.
@@ -38,6 +39,14 @@ irrelevant.jsonl:
 	$(COUNTERPOINT) build irrelevant data/triviaqa.jsonl --output $@
 
 auto-irrelevant.done: | irrelevant.jsonl
+
+held-out:
+	rm -rf $@.part && mkdir $@.part
+	for name in $(HELD_OUT); do $(BIN)/python $(HERE)held_out.py < data/$$name.jsonl > $@.part/$$name.jsonl || exit; done
+	$(COUNTERPOINT) build irrelevant $@.part/triviaqa.jsonl --output $@.part/irrelevant.jsonl
+	mv $@.part $@
+
+$(addsuffix .done,$(filter auto-chat%,$(CONFIGURED))): | held-out
 
 news.txt:
 	tail -n +51 data/wikinews.jsonl | $(NEWS) > $@

@@ -3,6 +3,7 @@ model: HuggingFaceTB/SmolLM2-360M-Instruct
 limit: 150
 also_against: adacad
 measures: [substring]
+template: qa
 max_tokens: 32
 together: true
 data:

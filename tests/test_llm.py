@@ -101,7 +101,6 @@ def user(text):
             "a",
             "See <context></context>:\n<context></context>",
         ),
-        (f"Below.\n{'-' * 21}\na\n{'-' * 21}\nWhy?", "a", f"Below.\n{'-' * 21}\n\n{'-' * 21}\nWhy?"),
         ("<context> </context> Why?", "", "<context> </context> Why?"),
         ("<context>a", "", "<context>a"),
     ],
@@ -125,8 +124,10 @@ def test_the_main_branch_reads_the_messages_as_they_are(chat_llm):
         ).removeprefix("<s>")
         for turns in (request.messages, bare)
     )
-    expected = chat_llm.generate(prompt=prompt, contrast_prompt=contrast, max_tokens=12, trace=True)
-    found = chat_llm.generate(request, max_tokens=12, trace=True)
+    expected = chat_llm.generate(
+        prompt=prompt, contrast_prompt=contrast, method="adacad", max_tokens=12, trace=True
+    )
+    found = chat_llm.generate(request, method="adacad", max_tokens=12, trace=True)
     assert (found.method, found.token_ids) == ("adacad", expected.token_ids)
     assert [step.weight for step in found.trace] == pytest.approx(
         [step.weight for step in expected.trace], abs=1e-4

@@ -112,7 +112,7 @@ def test_hidden_files_are_no_part_of_a_corpus(build, tmp_path):
         (corpus / name).write_text(f"cats {name}")
     (line,), err = build("retrieve", "--corpus", corpus, "--passages", 9, rows=[{"question": "Cats?"}])
     assert line["context"] == ["a\ncats a.md"]
-    assert "1 files are left out of the corpus" in err
+    assert "f.pdf cannot be read" in err
 
 
 def test_the_questions_and_the_corpus_each_have_their_encoding(cli, tmp_path):

@@ -207,7 +207,7 @@ def test_answers_that_may_be_a_list_are_refused(tmp_path):
 def test_a_chat_answer_gets_room_to_finish(evaluate, chat_folder, out):
     def length(*flags):
         result = evaluate("--limit", 1, "--ignore-eos", *flags, methods=["plain"])
-        assert result.out.startswith("data: 1 of 1 answers of plain")
+        assert "data: 1 of 1 answers of plain" in result.out
         assert "were cut off" in result.out.splitlines()[0]
         return by_system(out)["plain"]["diagnostics"]["answer_tokens"]
 

@@ -1,5 +1,6 @@
 """The papers' data sets are built as described, and every table's configuration can run on them."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -29,6 +30,11 @@ def work(tmp_path_factory):
             build_papers([], root / "data", write_mirror(root / "mirror"))
     for derived in ("nq-agree", "irrelevant", "data/nq-synth"):
         shutil.copy(root / "data/nq-swap.jsonl", root / f"{derived}.jsonl")
+    (root / "held-out").mkdir()
+    for name in re.search(r"HELD_OUT := (.*)", (ROOT / "experiments/Makefile").read_text())[1].split():
+        stand_in = "xsum" if name == "xsum" else "nq-swap"
+        shutil.copy(root / f"data/{stand_in}.jsonl", root / f"held-out/{name}.jsonl")
+    shutil.copy(root / "irrelevant.jsonl", root / "held-out")
     return root
 
 

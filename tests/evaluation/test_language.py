@@ -6,9 +6,9 @@ from files import read_lines, write_lines
 
 from counterpoint.datasets.rows import Row
 from counterpoint.evaluation.config import Scorers
+from counterpoint.evaluation.measures.language import detected_language
 from counterpoint.evaluation.measures.scorer_models import MULTILINGUAL, fit_scorers
 from counterpoint.evaluation.runs import Dataset
-from counterpoint.languages import detected_language
 
 ENGLISH = "The old river flows to the far north of the country."
 GERMAN = "Der alte Fluss fließt in den hohen Norden des Landes."

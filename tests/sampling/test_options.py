@@ -117,7 +117,7 @@ def test_a_request_overrides_the_call(llm):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"max_new_tokens": 5}, "Unknown option 'max_new_tokens'. The options are: max_tokens"),
+        ({"most_tokens": 5}, "Unknown option 'most_tokens'. The options are: max_tokens"),
         ({"max_tokens": 0}, "max_tokens cannot be 0"),
         ({"max_tokens": 2.5}, "integer"),
         ({"temperature": float("nan")}, "finite"),

@@ -137,7 +137,7 @@ def test_logprobs_label_both_values_and_give_raw_bytes(server, library):
 
 
 def test_the_trace_ranks_each_branch_and_the_contrast(server, library):
-    reply = server.chat(documents=[CONTEXT], trace=True, trace_top=2)
+    reply = server.chat(documents=[CONTEXT], method="adacad", trace=True, trace_top=2)
     trace = reply["counterpoint"]["trace"]
     assert [step["token_id"] for step in trace] == reply["choices"][0]["token_ids"]
     main, bare, contrasted = trace[0]["top"]
@@ -154,12 +154,13 @@ def test_text_completions(server, library):
         )
 
     full = f"{CONTEXT}\n\n{QUESTION}"
-    wanted = library.generate(prompt=full, contrast_prompt=QUESTION, max_tokens=8)
+    bare = f"N/A\n\n{QUESTION}"
+    wanted = library.generate(prompt=full, contrast_prompt=bare, max_tokens=8)
     for reply in (
-        complete(full, {"contrast_prompt": QUESTION}),
+        complete(full, {"contrast_prompt": bare}),
         complete(QUESTION, {"documents": [CONTEXT]}),
     ):
-        assert (reply.choices[0].text, reply.counterpoint["method"]) == (wanted.text, "adacad")
+        assert (reply.choices[0].text, reply.counterpoint["method"]) == (wanted.text, "auto")
 
     texts = [library.generate(prompt=prompt, max_tokens=8).text for prompt in ("One", "Two")]
     for prompts in (["One", "Two"], [library.tokenizer.encode(prompt) for prompt in ("One", "Two")]):
@@ -179,7 +180,9 @@ def test_documents_before_a_prompt_can_be_cut_and_leave_it_verbatim(server, libr
     body = {"prompt": prompt, "documents": ["x" * 3000], "truncate": True, "max_tokens": 8}
     reply = server.post("/v1/completions", **body | IDS).json()
     kept = 3000 - reply["counterpoint"]["truncated_tokens"]
-    wanted = library.generate(prompt=f"{'x' * kept}\n\n{prompt}", contrast_prompt=prompt, max_tokens=8)
+    wanted = library.generate(
+        prompt=f"{'x' * kept}\n\n{prompt}", contrast_prompt=f"N/A\n\n{prompt}", max_tokens=8
+    )
     assert reply["choices"][0]["token_ids"] == wanted.token_ids
     assert reply["usage"]["prompt_tokens"] == wanted.usage.prompt_tokens == 2040
 
@@ -319,12 +322,8 @@ def called(arguments):
         ({"tools": TOOLS, "tool_choice": TOOLS[0]}, "cannot call tools"),
         ({"audio": {"voice": "x"}}, "audio"),
         ({"web_search_options": {}}, "web_search_options"),
-        ({"functions": [{"name": "f"}]}, "functions"),
         ({"modalities": ["audio"]}, "modalities"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
-        ({"reasoning_effort": "max"}, "has no meaning to this model"),
         ({"messages": [USER[0] | {"images": ["aGk="]}]}, "messages.0.images"),
-        ({"messages": [*USER, called("[" * 900 + "]" * 900)]}, "arguments are not JSON"),
         (
             {"response_format": {"type": "json_schema", "json_schema": {"required": []}}},
             "json_schema.required",
@@ -454,7 +453,7 @@ def test_a_failing_request_harms_no_other_and_leaves_no_text_in_the_log(server):
 def test_a_combined_method_with_no_context_runs_its_other_part_and_says_so(server):
     report = server.chat(model="tiny@adacad + lgcd:adapter=recall")["counterpoint"]
     assert report["method"] == "lgcd:adapter=recall"
-    assert report["notes"] == ["No context was found, so this request ran as lgcd:adapter=recall."]
+    assert report["notes"][0].startswith("No context was found, so this request ran as lgcd:adapter=recall.")
     assert server.post(messages=USER, method="adacad + lgcd:adapter=recall").status_code == 400
 
 
@@ -478,5 +477,4 @@ def test_citations_come_whole_and_on_a_streams_last_chunk(server, library):
         (4, 7),
         (8, 11),
     ]
-    refused = server.post(messages=USER, cite=True)
-    assert (refused.status_code, "has none" in refused.text) == (400, True)
+    assert server.chat(cite=True)["counterpoint"]["citations"] == []

@@ -4,7 +4,7 @@ import pytest
 from mill import DOCUMENTS, MIXED, QUESTION, TRUE, labelled_answers
 from serving import in_process, say
 
-from counterpoint import InputError
+from counterpoint import Document, InputError
 
 OSLO = [{"role": "user", "content": "Who is the mayor of Oslo?"}]
 
@@ -13,7 +13,8 @@ def test_check_gives_the_librarys_result(server, library):
     documents = [{"title": "The old mill", "text": DOCUMENTS[0].partition("\n")[2]}, DOCUMENTS[1]]
     before = server.metric("requests_total", method="check")
     found = server.post("/v1/check", answer=MIXED, documents=documents, question=QUESTION).json()
-    wanted = json.loads(json.dumps(library.check(MIXED, context=DOCUMENTS, question=QUESTION).to_dict()))
+    titled = [Document(DOCUMENTS[0], "The old mill"), DOCUMENTS[1]]
+    wanted = json.loads(json.dumps(library.check(MIXED, context=titled, question=QUESTION).to_dict()))
     assert found["supported"] is False
     for sentence, expected in zip(found["sentences"], wanted["sentences"], strict=True):
         assert sentence == expected | {"support": pytest.approx(expected["support"], abs=1e-4)}

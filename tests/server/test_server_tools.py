@@ -175,4 +175,4 @@ def test_a_tools_result_goes_back_as_context(server, folder):
         prompt=full, contrast_prompt=full.replace(result["content"], ""), max_tokens=12
     )
     assert reply["choices"][0]["token_ids"] == wanted.token_ids
-    assert (reply["counterpoint"]["method"], reply["counterpoint"]["context"]) == ("adacad", "tools")
+    assert (reply["counterpoint"]["method"], reply["counterpoint"]["context"]) == ("auto", "tools")

@@ -45,7 +45,7 @@ def bench(
     ] = None,
     model: Annotated[str, typer.Option(help="A hub id or a folder.")] = "HuggingFaceTB/SmolLM2-360M-Instruct",
     method: Annotated[
-        list[str] | None, typer.Option(help="Repeatable. By default adacad with a context, else plain.")
+        list[str] | None, typer.Option(help="Repeatable. By default auto with a context, else plain.")
     ] = None,
     peer: Annotated[
         list[Peer] | None,
@@ -94,6 +94,7 @@ def bench(
     from counterpoint.models.loading import LoadSettings, load_tokenizer
     from counterpoint.prompts.builder import PromptBuilder
     from counterpoint.prompts.context import RequestContext
+    from counterpoint.prompts.templates import with_papers_wording
 
     for path in method_files or []:
         load_methods(path)
@@ -114,6 +115,7 @@ def bench(
         source = folder if random_weights else locate(model)
         tokenizer = load_tokenizer(source, loading)
         rows = rows or list(islice(workload.random_requests(tokenizer, prompt_tokens), requests + 1))
+        rows = list(map(with_papers_wording, rows))  # the peers can write only a fixed wording
         builder = PromptBuilder(tokenizer, model)
         if builder.can_think:
             # So that every method and peer reads the same prompt.
@@ -124,7 +126,7 @@ def bench(
         if shared_context:
             rounds = [workload.share_one_document(timed, tokenizer, shared_context)]
         plan = BenchPlan(
-            methods=method or ["adacad" if all(RequestContext(row).has_context for row in rows) else "plain"],
+            methods=method or ["auto" if all(RequestContext(row).has_context for row in rows) else "plain"],
             peers=[str(name) for name in peer or [Peer.GENERATE]],
             warm_up=warm_up,
             rounds=rounds * repeats,

@@ -19,7 +19,7 @@ class Verdict:
 
     headline: str
     reasons: list[str]
-    """Sentences on the chosen measure, the worst harm, the time, and any rows that are still needed."""
+    """Sentences on the chosen measure, the worst harm, the time, cut-off answers, and rows still needed."""
 
     def __str__(self) -> str:
         return " ".join([self.headline, *self.reasons])
@@ -66,6 +66,10 @@ def _verdict(entry: Entry, baseline: Entry, graded: list[str], results: Results)
     else:
         reasons.append(f"The worst harm is to {shown(worst)}{'' if is_harmful else ', which may be chance'}.")
     reasons.append(_time(entry, baseline))
+    if entry["task"] != "open" and (cut_off := entry["cut_off"] + baseline["cut_off"]):
+        reasons.append(
+            f"{cut_off} of their {2 * entry['rows']} answers were cut off, which can lower a figure."
+        )
 
     system, other = entry["system"], entry["baseline"]
     if outcome == NO_DIFFERENCE:

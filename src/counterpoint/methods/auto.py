@@ -111,7 +111,8 @@ class Auto(ContextContrast):
     def _margin(self, state: _AutoState) -> float:
         if state.evidence is None:
             return torch.finfo(torch.float32).max
-        return self.margin if state.has_bonuses else 0.0
+        # A chat model that opens by restating the question finds the fact more often than one pushed to it.
+        return self.margin if state.has_bonuses and state.written else 0.0
 
     def _classify(self, step: Step, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Three [rows, candidates]: the bonus, whether a token may be raised, and whether it ends a line."""

@@ -3,14 +3,14 @@
 import math
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import regex
 
 from counterpoint.methods.base import Opening
-from counterpoint.sentences import sentence_spans
+from counterpoint.sentences import Edges, sentence_spans
 from counterpoint.sequences import common_length
 from counterpoint.words import FUNCTION_WORDS, UNSPACED, find_words
 
@@ -22,10 +22,8 @@ TEMPLATE_STEMS = frozenset(
     {"above", "answe", "conte", "docum", "focus", "follo", "lengt", "liste", "provi"}
     | {"quest", "refer", "sente", "shoul", "summa", "three", "topic", "using", "words"}
 )
-# Those of the wording for chat models, and of the roles' names.
-_CHAT_STEMS = frozenset(
-    {"accor", "assis", "exact", "model", "only", "syste", "text", "think", "user", "word"}
-)
+# Those of the wording for chat models, of the roles' names, and of words for the context itself.
+_CHAT_STEMS = frozenset({"assis", "key", "model", "only", "syste", "text", "think", "user", "word"})
 _MARKUP = regex.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,20}\]")
 _SPACED_LETTER = regex.compile(rf"[\w--[_{UNSPACED}]]", regex.V1)
 _SPACED_WORD = regex.compile(rf"{_SPACED_LETTER.pattern}+", regex.V1)
@@ -80,30 +78,37 @@ def read_evidence(opening: Opening) -> Evidence:
     main, bare = map(list, opening.prompts)
     start = common_length(main, bare)
     end = len(main) - common_length(main[start:][::-1], bare[start:][::-1])
-    question = main[end:] if _asked_stems(main[end:], opening.text_of) else main[:start]
-    stems = _asked_stems(question, opening.text_of)
+
+    def text(tokens: Sequence[int]) -> str:
+        return "".join(map(opening.text_of, tokens))
+
+    question = main[end:] if asked_stems(text(main[end:])) else main[:start]
+    stems = asked_stems(text(question))
     asked = frozenset(accumulate(map(opening.text_of, question), spell, initial=""))
-    context = "".join(map(opening.text_of, main[start:end]))
-    return Evidence(
-        asked, _fits(context, stems, asked) if stems else {}, frozenset(pairwise(main[start:end]))
-    )
+    fits = _word_fits(text(main[start:end]), stems, asked) if stems else {}
+    return Evidence(asked, fits, frozenset(pairwise(main[start:end])))
 
 
-def _asked_stems(tokens: Sequence[int], text_of: Callable[[int], str]) -> set[str]:
-    """The stems of a question's own words, without those of the templates around it."""
-    text = _MARKUP.sub(" ", "".join(map(text_of, tokens)))
-    return {found.stem for found in find_words(text) if found.has_content} - TEMPLATE_STEMS - _CHAT_STEMS
+def asked_stems(question: str) -> set[str]:
+    """Return the stems of a question's own words, without those of the templates around it."""
+    words = find_words(_MARKUP.sub(" ", question))
+    return {found.stem for found in words if found.has_content} - TEMPLATE_STEMS - _CHAT_STEMS
 
 
-def _fits(context: str, stems: set[str], asked: frozenset[str]) -> dict[str, float]:
-    """A sentence fits by the question's stems that it holds, each weighted by how few sentences do."""
+def sentence_fits(context: str, stems: set[str]) -> dict[Edges, float]:
+    """Return how well each sentence fits a question: by the `stems` that it holds, the rarer the more."""
     spans = sentence_spans(context, numbers=True)
     shared = [stems & {found.stem for found in find_words(context, *span)} for span in spans]
     holders = Counter(stem for found in shared for stem in found)
     scores = [math.fsum(math.log(1 + len(spans) / holders[stem]) for stem in found) for found in shared]
-    best = max(scores, default=0) or 1
+    return dict(zip(spans, scores, strict=True))
+
+
+def _word_fits(context: str, stems: set[str], asked: frozenset[str]) -> dict[str, float]:
+    scores = sentence_fits(context, stems)
+    best = max(scores.values(), default=0) or 1
     fits = {}
-    for score, (start, end) in sorted(zip(scores, spans, strict=True)):
+    for (start, end), score in sorted(scores.items(), key=lambda item: item[1]):
         sentence = context[start:end].lower()
         added = {*_SPACED_WORD.findall(sentence), *_UNSPACED_WORD.findall(sentence, overlapped=True)}
         for found in added - asked - FUNCTION_WORDS:

@@ -1,11 +1,12 @@
 """Migrates the methods in runs and evaluation folders of format version 1.
 
-Their specs were written when sampling had no mask by default, and when `cd`'s amateur read the whole prompt
-at temperature 1. Today the same spec means another method.
+Their specs were written when sampling had no mask by default, when `auto` had one rule for every prompt, and
+when `cd`'s amateur read the whole prompt at temperature 1. Today the same spec means another method.
 """
 
 from dataclasses import replace
 
+from counterpoint.methods.auto import Auto
 from counterpoint.methods.base import Contrast, Method
 from counterpoint.methods.cd import CD
 from counterpoint.methods.combined import Combined
@@ -25,6 +26,8 @@ def with_released_defaults(method: Method, *, sampling: bool = True) -> Method:
             amateur_temperature=method.amateur_temperature or 1.0,
             amateur_window=method.amateur_window or "all",
         )
+    if isinstance(method, Auto) and method.facts is None:
+        method = replace(method, facts=False)
     if isinstance(method, Contrast) and method.plausibility is None and sampling:
         return method.with_plausibility(0.0)
     return method
@@ -37,6 +40,8 @@ def released_spec(method: Method) -> str:
     """
     if isinstance(method, Combined):
         return f"{released_spec(method.context)} + {method.recall}"
+    if isinstance(method, Auto) and method.facts is False:
+        method = replace(method, facts=None)
     if isinstance(method, CD):
         temperature = None if method.amateur_temperature == 1 else method.amateur_temperature
         window = None if method.amateur_window == "all" else method.amateur_window

@@ -5,6 +5,7 @@ import secrets
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from counterpoint.completion import Usage
@@ -31,6 +32,7 @@ from counterpoint.prompts.fitting import fit_prompts
 from counterpoint.prompts.omissions import omissions
 from counterpoint.prompts.selection import with_documents_read, with_passages_picked
 from counterpoint.prompts.templates import find_template
+from counterpoint.prompts.wording import with_key_sentence, worded_for_its_script
 from counterpoint.request import PRIVATE, Request, TokenQuery, is_list_of
 from counterpoint.runners.budget import show_size
 from counterpoint.sampling.grammar import Grammars
@@ -97,13 +99,22 @@ class Planner:
             fill_up_to = CHAT_MAX_TOKENS
         least_room, wanted_room = self._room_for_answer(options, fill_up_to)
         template_arguments = _template_arguments(plan, options)
+        worded = worded_for_its_script(request) if is_chat else request
         prompts = fit_prompts(
-            request,
+            worded,
             plan.prompters,
             template_arguments,
             least_room=least_room,
             wanted_room=wanted_room if options.truncate else None,
         )
+        # The key sentence is repeated only where that leaves the whole context, and room for an answer.
+        if is_chat and not prompts.truncated_tokens and (pointed := with_key_sentence(worded)):
+            room = max(least_room, min(wanted_room, DEFAULT_MAX_TOKENS))
+            with suppress(PromptTooLongError):
+                prompts = fit_prompts(
+                    pointed, plan.prompters, template_arguments, least_room=room, wanted_room=None
+                )
+                worded = pointed
         plan = self._with_prompts(plan, prompts.tokens)
         max_tokens = self._max_tokens(plan, options, fill_up_to)
 
@@ -111,7 +122,7 @@ class Planner:
         omitted = None
         if options.cite and prompts.context_characters:
             main = plan.branches[0].prompter
-            omitted = omissions(request, main, template_arguments, options.cite, prompts.context_characters)
+            omitted = omissions(worded, main, template_arguments, options.cite, prompts.context_characters)
         spec = GenerationSpec(
             method=plan.method,
             options=options,
@@ -136,7 +147,7 @@ class Planner:
     ) -> ScoringPlan:
         """Plans the scoring of continuations after a request's prompt."""
         request = with_documents_read(request)
-        method = choose_method(request)
+        method = choose_method(request, scoring=True)
         check_scores(method)
         _check_scoring_arguments(request, continuations, mask_floor)
         options = read_options(request.options)

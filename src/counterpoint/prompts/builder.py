@@ -54,7 +54,7 @@ class PromptBuilder:
         values = {"context": context, "question": request.question or "", "topic": request.topic or ""}
         if not chat:
             return template.fill(self.encoder.shield(values))
-        turn = {"role": "user", "content": chat_wording(request.template, source.question).fill(values)}
+        turn = {"role": "user", "content": chat_wording(request.template).fill(values)}
         return self._render([turn], template_arguments)
 
     def tokens(self, request: Request, text: str) -> list[int]:
@@ -105,7 +105,7 @@ def _conversation(source: RequestContext, context: str) -> list[Message]:
             raise InputError("The context goes into the last user message, and there is none. Add one.")
         turn = turns[asked[-1]]
         values = {"context": context, "question": turn["content"], "topic": request.topic or ""}
-        content = chat_wording(request.template, turn["content"]).fill(values)
+        content = chat_wording(request.template).fill(values)
         turns[asked[-1]] = {**turn, "content": content}
     return turns
 

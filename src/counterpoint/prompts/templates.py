@@ -38,16 +38,21 @@ TEMPLATES = {
 }
 
 
-def chat_wording(template: str | Template | None, question: str) -> Template:
-    """Return the wording of a chat model's user turn, for a request with this `template` and question."""
+def chat_wording(template: str | Template | None) -> Template:
+    """Return the wording of a chat model's user turn, for a request with this `template`."""
     found = find_template(template)
     return found.for_chat or found
 
 
-def with_papers_wording(request: Request) -> Request:
-    """Return the request with the template `qa`, if it has documents that the default would word."""
+def has_default_wording(request: Request) -> bool:
+    """Whether the request has documents that are given apart, and names no template for them."""
     is_worded = request.context and request.prompt is None and not request.find_context
-    return replace(request, template="qa") if is_worded and request.template is None else request
+    return bool(is_worded) and request.template is None
+
+
+def with_papers_wording(request: Request) -> Request:
+    """Return the request with the template `qa`, if the default would word it."""
+    return replace(request, template="qa") if has_default_wording(request) else request
 
 
 def find_template(template: str | Template | None) -> Template:

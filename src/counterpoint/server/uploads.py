@@ -1,6 +1,7 @@
 """Reads a file that a client has put into a request's body."""
 
 from base64 import b64decode
+from importlib.util import find_spec
 
 from counterpoint.documents.files import MEDIA_TYPES, convert
 from counterpoint.server.errors import ApiError, refusal
@@ -11,6 +12,8 @@ def read_upload(data: str, media_type: str, param: str) -> tuple[list[str], list
     is_text = media_type in ("text/plain", "text/markdown")
     if not is_text and media_type not in MEDIA_TYPES.values():
         raise refusal(param, f"has the type {media_type!r:.80}. Send text, Markdown, PDF, Word or HTML.")
+    if not is_text and find_spec("kreuzberg") is None:
+        raise refusal(param, "is a file that this server cannot read. The operator adds the documents extra.")
     try:
         content = b64decode("".join(data.split()), validate=True)
         if is_text:

@@ -1,14 +1,39 @@
-"""Measures whether an answer is in its question's language."""
+"""Tells the language of a row or an answer, and measures whether the two are the same."""
 
+import functools
 import re
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
+
+from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
 from counterpoint.datasets.rows import Row
 from counterpoint.evaluation.measures.tools import Tools, asked, conversation, source
 from counterpoint.evaluation.runs import Metric, Prediction, SystemRun
-from counterpoint.languages import CLOSE_LANGUAGES, detected_language, is_known
 
 SAME_LANGUAGE = Metric("same_language", "in the question's language")
+# Below this probability, py3langid is often wrong on names and on phrases of a few words.
+LEAST_PROBABILITY = 0.7
+# py3langid confuses each of these with the language beside it, so they count as that language.
+CLOSE_LANGUAGES = {
+    "wuu": "zh", "yue": "zh", "ary": "ar", "arz": "ar", "pcm": "en", "ms": "id", "nb": "no", "nn": "no",
+}  # fmt: skip
+NO_LANGUAGE = "zxx"
+
+
+@functools.cache
+def _identifier() -> Any:
+    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
+
+
+def detected_language(text: str) -> str | None:
+    """Return the code of the text's language, or `None` if the text is too short to tell."""
+    probabilities: dict[str, float] = defaultdict(float)
+    for code, probability in _identifier().rank(text):
+        probabilities[CLOSE_LANGUAGES.get(code, code)] += probability
+    best = max(probabilities, key=probabilities.__getitem__)
+    return best if probabilities[best] >= LEAST_PROBABILITY and best != NO_LANGUAGE else None
 
 
 def stated_language(row: Row) -> str | None:
@@ -28,7 +53,7 @@ def _question_language(row: Row) -> str | None:
 
 def _is_same(row: Row, prediction: Prediction) -> bool | None:
     wanted = _question_language(row)
-    if not is_known(wanted):
+    if wanted not in _identifier().nb_classes:
         return None
     if not prediction["text"].strip():
         return False

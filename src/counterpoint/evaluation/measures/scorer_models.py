@@ -10,10 +10,9 @@ from typing import Any
 from counterpoint.batch.identity import weights_identity
 from counterpoint.errors import InputError, warn
 from counterpoint.evaluation.config import Scorers
-from counterpoint.evaluation.measures.language import stated_language
+from counterpoint.evaluation.measures.language import detected_language, stated_language
 from counterpoint.evaluation.measures.tools import asked, source
 from counterpoint.evaluation.runs import Dataset, SystemRun
-from counterpoint.languages import detected_language
 from counterpoint.models.hub import loading, locate
 
 # The setting that names each measure's model.

@@ -1,0 +1,15 @@
+# `auto` on a larger chat model.
+model: HuggingFaceTB/SmolLM2-1.7B-Instruct
+also_against: adacad
+together: true
+shuffle: true
+max_tokens: 48
+data:
+  - {path: held-out/nq-swap.jsonl, limit: 30}
+  - {path: held-out/squad-swap.jsonl, limit: 24}
+  - {path: held-out/nq.jsonl, limit: 24}
+systems:
+  - {name: plain, method: plain, template: qa}
+  - {name: adacad, method: adacad, template: qa}
+  - {name: plain with the default wording, method: plain}
+  - auto

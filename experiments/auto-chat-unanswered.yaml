@@ -1,0 +1,14 @@
+# `auto` on a chat model, where the documents hold no answer.
+model: HuggingFaceTB/SmolLM2-360M-Instruct
+also_against: adacad
+together: true
+shuffle: true
+max_tokens: 48
+data:
+  - {path: held-out/irrelevant.jsonl, limit: 50}
+  - {path: held-out/squad2.jsonl, limit: 60}
+systems:
+  - {name: plain, method: plain, template: qa}
+  - {name: adacad, method: adacad, template: qa}
+  - {name: plain with the default wording, method: plain}
+  - auto
