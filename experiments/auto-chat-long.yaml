@@ -6,7 +6,7 @@ shuffle: true
 max_tokens: 128
 measures: [rouge, entailment, diversity]
 data:
-  - {path: held-out/mtrag.jsonl, limit: 20}
+  - {path: held-out/mtrag.jsonl, limit: 14}
 systems:
   - {name: plain, method: plain, template: qa}
   - {name: adacad, method: adacad, template: qa}

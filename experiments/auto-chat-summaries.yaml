@@ -7,5 +7,5 @@ max_tokens: 96
 template: summary-short
 measures: [rouge, entailment, diversity]
 data:
-  - {path: held-out/xsum.jsonl, limit: 24}
+  - {path: held-out/xsum.jsonl, limit: 20}
 systems: [plain, adacad, auto]

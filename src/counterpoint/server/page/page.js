@@ -7,7 +7,7 @@ import { byId, counted, element } from "./elements.js";
 import { examples } from "./examples.js";
 
 // One short line with no full stop, which opens a paragraph, is a heading if dashes follow it.
-const HEADING = /^(?!.*[.!?:;。！？؟।]\s*$).{1,100}$/u;
+const HEADING = /^(?!.*(\p{L}{2}[.!?]\s|[.!?:;。！？؟।]["'”’)]*$)).{1,100}$/u;
 let model = null;
 let running = null;
 

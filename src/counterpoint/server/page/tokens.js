@@ -4,6 +4,7 @@ import { showDetail, splitBytes } from "./detail.js";
 import { element, percent } from "./elements.js";
 
 const THINK_END = "</think>";
+const SPECIAL_TOKEN = /^<(?!\/?think>)\S+>$/;
 const MOVES = {
   ArrowLeft: (token) => token.previousElementSibling,
   ArrowRight: (token) => token.nextElementSibling,
@@ -55,6 +56,12 @@ export class TokenList {
 
   // Leaves the text that the API returned. What the model wrote after it becomes one mark.
   finish(text, hasReasoning, stopped) {
+    for (const { span } of this.#parts.slice(0, -1)) {
+      const special = span.textContent.match(SPECIAL_TOKEN)?.[0];
+      if (!special || text.includes(special)) continue;
+      Object.assign(span, { textContent: "", title: `${special} is a control token, and not part of the answer.` });
+      span.classList.add("control");
+    }
     const written = this.element.textContent;
     const thought = written.indexOf(THINK_END);
     const from = !hasReasoning ? 0 : thought < 0 ? written.length : thought + THINK_END.length;
