@@ -6,8 +6,6 @@ shuffle: true
 max_tokens: 48
 data:
   - {path: held-out/nq-swap.jsonl, limit: 30}
-  - {path: held-out/squad-swap.jsonl, limit: 16}
-  - {path: held-out/nq.jsonl, limit: 20}
 systems:
   - {name: plain, method: plain, template: qa}
   - {name: adacad, method: adacad, template: qa}

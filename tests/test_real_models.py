@@ -30,7 +30,7 @@ def chat(llm, text):
 def test_context_methods(tuned):
     model, prompts = load(TUNED), [chat(tuned, text) for text in (INTRODUCTION + QUESTION, QUESTION)]
     adacad, cad = tuned.generate(
-        [Request(method="adacad", trace=True, logprobs=5), Request(method="cad:alpha=0.5")],
+        [Request(trace=True, logprobs=5), Request(method="cad:alpha=0.5")],
         question=QUESTION,
         context=CONTEXT,
         max_tokens=14,
@@ -87,7 +87,7 @@ def test_flan_t5():
     prompts = [
         llm.tokenizer.encode(text + asked) for text in (INTRODUCTION, "Answer the following question: \n")
     ]
-    done = llm.generate(QUESTION, context=CONTEXT, method="adacad", trace=True, max_tokens=12)
+    done = llm.generate(QUESTION, context=CONTEXT, trace=True, max_tokens=12)
     assert done.text == "Maria Okafor"
     ref.assert_follows(done, ref.adacad(*(ref.encoder_view(model, prompt) for prompt in prompts)))
 

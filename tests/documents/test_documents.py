@@ -74,7 +74,7 @@ def test_a_folder_is_read_whole_but_for_hidden_files(folder):
     assert read == [
         ("a.PDF", 1, "The sky is grey."),
         ("a.PDF", 2, FACT),
-        ("c.html", None, "Café **noir**"),
+        ("c.html", None, "x\n\nCafé noir"),
         ("d.md", None, "# Dogs\n\nThey bark."),
         ("b.docx", None, "Cats purr."),
     ]
@@ -93,6 +93,7 @@ def test_a_citation_names_the_file_and_the_page_and_a_string_is_no_path(llm, fol
         ("locked.pdf", pdf_bytes(FACT, password="x"), "damaged or locked"),
         ("cut.pdf", pdf_bytes(FACT)[:90], "damaged or locked"),
         ("cut.docx", b"PK", "damaged or locked"),
+        ("deep.html", b"<font>a" * 5000, "too deeply"),
         ("old.txt", "Café".encode("latin-1"), "UTF-8|utf-8"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -103,6 +104,37 @@ def test_a_file_that_cannot_be_read_is_named(folder, name, content, cause):
         read_documents(folder / name)
     with pytest.warns(CounterpointWarning, match=name):
         assert len(read_documents(folder)) == 5
+
+
+def test_html_with_open_tags_or_inside_a_form_is_read_whole(tmp_path):
+    lines = [f"Line {number}." for number in range(300)]
+    for tag in ("<p>", "<br><font>"):
+        (tmp_path / "a.html").write_text("<form>" + "".join(tag + line for line in lines))
+        assert list(filter(None, read_documents(tmp_path / "a.html")[0].text.splitlines())) == lines
+
+
+def test_a_file_that_is_no_text_gets_no_advice_on_encodings(tmp_path):
+    with pytest.raises(InputError, match="kind that is not read"):
+        read_documents(write_word(tmp_path / "a.xlsx"))
+
+
+def test_a_title_alone_is_quoted(llm):
+    assert best_source(llm, [Document("Cats purr.", title=FACT)]).text == FACT
+
+
+@pytest.mark.usefixtures("say_is_known")
+def test_chat_forgets_turns_before_an_answer_is_cut_off(cli, chat_folder, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Go on.\n" * 4))
+    result = cli(
+        "chat",
+        "--model",
+        chat_folder,
+        "--max-model-len",
+        400,
+        "--method",
+        say(tiny.byte_tokenizer(), "z" * 100),
+    )
+    assert (result.out.split(), "are forgotten" in result.err) == (["z" * 100] * 4, True)
 
 
 def test_nothing_is_left_out_silently(folder, tmp_path):

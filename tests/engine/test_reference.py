@@ -59,7 +59,7 @@ def test_adaptive_threshold_forgets_confidences_older_than_a_hundred(kit, llm):
 def test_the_reference_catches_a_divergence_in_bits_that_the_tokens_miss(kit, llm, monkeypatch, check):
     from counterpoint.methods import adacad, maths
 
-    options = {"method": "adacad", "max_tokens": 1, check: True if check == "trace" else 5}
+    options = {"max_tokens": 1, check: True if check == "trace" else 5}
     right = llm.generate(QUESTION, context=CONTEXT, **options)
     monkeypatch.setattr(adacad, "jsd", lambda first, second: maths.jsd(first, second) / math.log(2))
     wrong = llm.generate(QUESTION, context=CONTEXT, **options)

@@ -89,10 +89,10 @@ ASKED = {"question": "When did the mill close?", "context": "Cats purr. The mill
 
 def test_drafts_batches_and_scoring_follow_the_slow_path(kit, chat_llm):
     slow = LLM(kit.model, tiny.byte_tokenizer(tiny.CHAT_TEMPLATE), runner="stock", speculation=False)
-    requests = [Request(**ASKED, beams=beams, max_tokens=40) for beams in (1, 2)]
+    requests = [Request(**ASKED, method="auto", beams=beams, max_tokens=40) for beams in (1, 2)]
     assert chat_llm.generate(requests) == [slow.generate(request) for request in requests]
     assert (
-        chat_llm.generate(requests[0], method="auto:facts=false").token_ids
+        chat_llm.generate(**ASKED, method="auto:facts=false", max_tokens=40).token_ids
         != slow.generate(requests[0]).token_ids
     )
 
@@ -100,7 +100,6 @@ def test_drafts_batches_and_scoring_follow_the_slow_path(kit, chat_llm):
     assert chat_llm.score(*scored, method="auto") == pytest.approx(
         slow.score(*scored, method="auto"), abs=1e-3
     )
-    assert chat_llm.score(*scored) == chat_llm.score(*scored, method="adacad")
 
 
 def test_what_version_1_stored_as_auto_keeps_its_one_rule():

@@ -31,7 +31,7 @@ def reference_rule(model, view=ref.view):
 
 def check_model(model, llm, rule=None):
     rule = rule or reference_rule(model)
-    ask = {"prompt": PROMPT, "contrast_prompt": BARE, "method": "adacad", "ignore_eos": True, "logprobs": 5}
+    ask = {"prompt": PROMPT, "contrast_prompt": BARE, "ignore_eos": True, "logprobs": 5}
     greedy, beams = llm.generate([Request(max_tokens=14, **ask), Request(max_tokens=4, beams=2, **ask)])
     ref.assert_follows(greedy, rule)
     assert beams.token_ids == ref.beam_search(rule, 2, 4)

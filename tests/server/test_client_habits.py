@@ -1,13 +1,17 @@
 """Requests as clients really send them."""
 
+import base64
 import json
 
 import pytest
 import tiny
 from cases import CONTEXT, QUESTION
+from office import write_word
 from serving import USER, in_process, say, tool_tokenizer
 
 from counterpoint import LLM
+from counterpoint.documents.files import WORD
+from counterpoint.server.settings import Limits
 from counterpoint.server.thinking import nearest_effort
 
 ONE_SYSTEM = (
@@ -134,6 +138,20 @@ def test_a_documents_names_come_back_and_a_string_is_never_a_path(server, tmp_pa
     )
     assert f"Mills\n{document['text']}"[source["start"] : source["end"]] == source["text"]
     assert "1777" not in response.text
+
+
+def test_other_fields_join_the_metadata_and_nan_is_null(server):
+    document = {"text": "The mill closed.", "url": "kb/1", "metadata": {"score": float("nan")}}
+    body = json.dumps({"answer": "The mill closed.", "documents": [document], "retrieve": 1})
+    source = server.http.post("/v1/check", content=body).json()["sentences"][0]["sources"][0]
+    assert source["metadata"] == {"url": "kb/1", "score": None}
+
+
+def test_the_text_that_a_file_expands_to_is_limited(model, tmp_path):
+    data = base64.b64encode(write_word(tmp_path / "a.docx", "word " * 40_000).read_bytes()).decode()
+    asked = [{"role": "user", "content": [{"type": "input_file", "file_data": f"data:{WORD};base64,{data}"}]}]
+    with in_process(model, limits=Limits(max_body_bytes=100_000)) as small:
+        assert "the files' text is" in small.post("/v1/responses", input=asked).text
 
 
 def test_a_limit_or_a_replacement_is_named(server):

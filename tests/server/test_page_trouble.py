@@ -42,7 +42,9 @@ def test_the_page_outlives_a_stop_and_a_restart_with_a_key_and_another_model(
         first.process.send_signal(signal.SIGINT)
         eventually(lambda: first.process.send_signal(signal.SIGINT) or first.process.poll() is not None)
         assert "Traceback" not in first.log.read_text()
-    expect(page.get_by_role("status")).to_contain_text(re.compile(r"(failed|finished)\. .*(was lost|was stopped)\.$"))
+    expect(page.get_by_role("status")).to_contain_text(
+        re.compile(r"(failed|finished)\. .*(was lost|was stopped)\.$")
+    )
     run(page, "The server cannot be reached.")
 
     with running(tmp_path / "second", kit.folder, *port, key="sesame"):

@@ -45,7 +45,7 @@ def bench(
     ] = None,
     model: Annotated[str, typer.Option(help="A hub id or a folder.")] = "HuggingFaceTB/SmolLM2-360M-Instruct",
     method: Annotated[
-        list[str] | None, typer.Option(help="Repeatable. By default auto with a context, else plain.")
+        list[str] | None, typer.Option(help="Repeatable. By default adacad with a context, else plain.")
     ] = None,
     peer: Annotated[
         list[Peer] | None,
@@ -126,7 +126,7 @@ def bench(
         if shared_context:
             rounds = [workload.share_one_document(timed, tokenizer, shared_context)]
         plan = BenchPlan(
-            methods=method or ["auto" if all(RequestContext(row).has_context for row in rows) else "plain"],
+            methods=method or ["adacad" if all(RequestContext(row).has_context for row in rows) else "plain"],
             peers=[str(name) for name in peer or [Peer.GENERATE]],
             warm_up=warm_up,
             rounds=rounds * repeats,

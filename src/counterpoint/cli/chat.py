@@ -13,6 +13,7 @@ from counterpoint.cli.citations import check_lines
 from counterpoint.cli.reading import read_context
 from counterpoint.documents.excerpts import document_texts
 from counterpoint.errors import CounterpointError, InputError, PromptTooLongError, warn
+from counterpoint.options import DEFAULT_MAX_TOKENS
 from counterpoint.request import Message, Request
 
 if TYPE_CHECKING:
@@ -105,11 +106,14 @@ def _converse(llm: "LLM", request: Request, opening: list[Message]) -> bool:
 def _answer(
     llm: "LLM", request: Request, opening: list[Message], history: list[Message], question: Message
 ) -> "Completion":
-    """Streams one answer. If the conversation has outgrown the window, its oldest turns leave `history`."""
+    """Streams one answer. If the window leaves it too little room, the oldest turns leave `history`."""
+    room = min(request.max_tokens or DEFAULT_MAX_TOKENS, DEFAULT_MAX_TOKENS)
     for forgotten in range(0, len(history) + 1, 2):
         try:
             stream = llm.stream(replace(request, messages=[*opening, *history[forgotten:], question]))
-            break
+            if stream.max_tokens >= room or forgotten == len(history):
+                break
+            stream.close()
         except PromptTooLongError:
             if forgotten == len(history):
                 raise

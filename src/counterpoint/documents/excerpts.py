@@ -28,7 +28,9 @@ class Provenance:
     def locate(self, span: CitedSpan) -> CitedSpan:
         """Return a span of what the model read as a span of the user's document."""
         start, end = (self.start + max(edge - self.heading_length, 0) for edge in (span.start, span.end))
-        text = span.text[len(span.text) - (end - start) :]
+        text = (
+            span.text[len(span.text) - (end - start) :] or span.text
+        )  # a title alone has no place in the text
         names: dict[str, Any] = {"id": self.id, "title": self.title, "metadata": self.metadata}
         return replace(span, document=self.document, start=start, end=end, text=text, **names)
 

@@ -15,8 +15,12 @@ MAX_FILES = 20_000
 PDF, HTML = "application/pdf", "text/html"
 WORD = "application/vnd.openxmlformats-officedocument.wordprocessingml.document"
 MEDIA_TYPES = {".pdf": PDF, ".docx": WORD, ".doc": "application/msword", ".html": HTML, ".htm": HTML}
-# A file that is named by itself is read as text whatever its suffix. In a folder, only these are.
+# A file that is named by itself is read as text unless its suffix is unread. In a folder, only these are.
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst")
+UNREAD_SUFFIXES = (
+    ".xlsx", ".xls", ".pptx", ".ppt", ".odt", ".ods", ".odp", ".rtf", ".epub", ".pages", ".zip", ".gz",
+    ".png", ".jpg", ".jpeg", ".gif", ".tif", ".tiff", ".webp", ".heic",
+)  # fmt: skip
 # Besides dotfiles: the lock files of Office, and what macOS and Windows add to a folder.
 HIDDEN_PREFIXES = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
 NAMES_IN_A_WARNING = 20
@@ -102,6 +106,8 @@ def _read_file(path: Path, encoding: str, flag: str | None) -> list[Document]:
         return TitledText(text, path.name, str(path), {"source": str(path), **place})
 
     media_type = MEDIA_TYPES.get(path.suffix.lower())
+    if path.suffix.lower() in UNREAD_SUFFIXES:
+        raise InputError(f"{path} is of a kind that is not read. Save it as text, PDF, Word or HTML.")
     if media_type is None:
         return [document(read_text(path, encoding, flag))]
     content = read_text(path, encoding, flag).encode() if media_type == HTML else _read_bytes(path)
@@ -125,12 +131,38 @@ def _read_bytes(path: Path) -> bytes:
 
 def _import_converter(name: str) -> None:
     with needing_extra("documents", f"Reading {name}"):
+        import html_text  # noqa: F401
         import kreuzberg  # noqa: F401
 
 
 def convert(name: str, content: bytes, media_type: str) -> list[str]:
     """Return the text of each page of a PDF, or all that of a Word or HTML file. `name` is for errors."""
     _import_converter(name)
+    texts = [_html_text(name, content)] if media_type == HTML else _extracted(name, content, media_type)
+    pages = list(map(_tidied, texts))
+    if not any(pages):
+        raise InputError(f"{name} has no text. If it is a scan, run it through OCR first.")
+    return pages
+
+
+def _html_text(name: str, content: bytes) -> str:
+    """Kreuzberg repeats and loses text in a page whose tags are left open, as HTML allows."""
+    import html_text
+    import lxml.html
+
+    try:
+        parser = lxml.html.HTMLParser(encoding="utf-8", huge_tree=True)
+        tree = lxml.html.document_fromstring(content, parser) if content.strip() else ""
+        if any("depth" in error.message for error in parser.error_log):
+            raise RecursionError
+        return str(html_text.extract_text(tree))
+    except (RecursionError, lxml.etree.ParserError):
+        raise InputError(
+            f"{name} has no page in it, or nests its tags too deeply. Save it as text."
+        ) from None
+
+
+def _extracted(name: str, content: bytes, media_type: str) -> list[str]:
     import kreuzberg
 
     settings = kreuzberg.ExtractionConfig(  # type: ignore[call-arg]  # its stubs lack disable_ocr
@@ -143,11 +175,7 @@ def convert(name: str, content: bytes, media_type: str) -> list[str]:
         result = kreuzberg.extract_bytes_sync(content, media_type, settings)
     except Exception as error:  # its parsers raise errors of many kinds
         raise InputError(f"{name} cannot be read. It may be damaged or locked: {first_line(error)}") from None
-    texts = [page["content"] for page in result.pages or []] if media_type == PDF else [result.content]
-    pages = list(map(_tidied, texts))
-    if not any(pages):
-        raise InputError(f"{name} has no text. If it is a scan, run it through OCR first.")
-    return pages
+    return [page["content"] for page in result.pages or []] if media_type == PDF else [result.content]
 
 
 def _listed(names: Sequence[str]) -> str:

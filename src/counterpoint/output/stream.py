@@ -23,6 +23,8 @@ class Stream(Iterator[Piece]):
         self._step = step
         self._cancel = weakref.finalize(self, cancel)
         self._cancel.atexit = False
+        self.max_tokens = output.spec.max_tokens
+        """The most tokens that the answer has room for."""
 
     @property
     def completion(self) -> Completion | None:

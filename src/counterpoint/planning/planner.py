@@ -147,7 +147,7 @@ class Planner:
     ) -> ScoringPlan:
         """Plans the scoring of continuations after a request's prompt."""
         request = with_documents_read(request)
-        method = choose_method(request, scoring=True)
+        method = choose_method(request)
         check_scores(method)
         _check_scoring_arguments(request, continuations, mask_floor)
         options = read_options(request.options)

@@ -19,10 +19,10 @@ MAX_CLOSERS = 64
 LONG_MESSAGE = 400
 
 _NOT_SPACE = regex.compile(r"\S")
-_ENDS_A_WORD = regex.compile(r"[\p{L},] \Z|[`'\"(\p{Pi}]\Z")
-_GOES_ON = regex.compile(r" \p{Ll}|[`'\".,;:)\p{Pf}]| ?(?:\n|\Z)")
+_ENDS_A_WORD = regex.compile(r"[\p{L},] \Z|[\p{Han}\p{Hiragana}\p{Katakana}]\Z|[`'\"(\p{Pi}]\Z")
+_GOES_ON = regex.compile(r" \p{Ll}|[`'\".,;:!?)\p{Pf}\p{Han}\p{Hiragana}\p{Katakana}\u3002]| ?(?:\n|\Z)")
 _NAMES_A_TAG = regex.compile(
-    r"[`'\"\p{Pf}](?:\s|[.,)])|[.,)]\s| ?(?:\.{3}|\u2026)"
+    r"[`'\"\p{Pf}](?:\s|[.,)])|[.,)]\s| ?(?:\.{3}|\u2026|标签|タグ)"
     r"|\s(?i:tags?|xml|blocks?|sections?|and|or|to|below|above)\b"
 )
 _SPEAKS_OF_DOCUMENTS = regex.compile(r"(?i)\b(?:context|documents?|passages?|sources?|excerpts?|articles?)\b")

@@ -50,8 +50,11 @@ _CONTEXT = r"(?i:(?:retrieved |relevant )?(?:context|document|passage)|kontext|c
 _QUESTION = r"(?i:(?:user(?:'s)? )?(?:question|query)|frage|pregunta|pergunta|问题|质问)"
 _COLON = r"\**\ ?[:\uff1a]\**"
 _LINE_START = r"(?<![^\n])[ \t]{0,40}(?:#{1,4} |\*\*)?"
-_THEN_QUESTION = rf"(?<!\s)\s{{1,200}}(?:#{{1,4}} |\*\*)?{_QUESTION}{_COLON}"
+# A label that starts a line is surely one. Within a line, "this query:" may be part of the question.
+_THEN_QUESTION = rf"(?<!\s)\s{{0,200}}\n{_LINE_START}(?:{_QUESTION}|Q){_COLON}"
+_QUESTION_IN_LINE = rf"(?<!\s)(?:\s{{1,200}}|(?<=[\u3002\uff01\uff1f]))\**(?!\p{{Ll}}){_QUESTION}{_COLON}"
 _THEN_ANSWER = r"\s?\n[ \t]{0,40}(?:Helpful )?Answer:\s{0,40}\Z|\Z"
+_CONTEXT_LABEL = rf"(?:{_LINE_START}|(?<=[.!?] )){_CONTEXT}{_COLON}\s{{0,200}}"
 _LLAMAINDEX_CHAT = r"Use the context information below to assist the user\."
 
 STOCK_LAYOUTS = (
@@ -120,8 +123,8 @@ STOCK_LAYOUTS = (
         r"\n\n(?!Collection: )",
         r"(?:\A|\n\n)Collection: [^\n]{0,500}\nPath: [^\n]{0,2000}\nExcerpt: ",
     ),
-    _tags("context-tags", "documents"),
     _tags("context-tags", "document", r"(?: [^<>\n]{0,1000})?"),
+    _tags("context-tags", "documents"),
     # Haystack indents the first line of each passage.
     Layout(
         "haystack",
@@ -130,7 +133,10 @@ STOCK_LAYOUTS = (
         r"\n[ \t]{0,40}\n[ \t]{1,40}(?=\S)",
     ),
     Layout("labels", rf"{_LINE_START}{_DOCUMENTS}{_COLON}\s{{0,200}}", _THEN_QUESTION, r"\n\s{0,200}\n"),
-    Layout("labels", rf"(?:{_LINE_START}|(?<=[.!?] )){_CONTEXT}{_COLON}\s{{0,200}}", _THEN_QUESTION),
+    Layout("labels", _CONTEXT_LABEL, _THEN_QUESTION),
+    Layout("labels", _CONTEXT_LABEL, _QUESTION_IN_LINE),
+    Layout("labels", _CONTEXT_LABEL, rf"(?<=[.!?]) {_QUESTION}{_COLON}", ends_at_once=True),
+    Layout("labels", rf"{_LINE_START}{_DOCUMENTS}{_COLON}\s{{0,200}}", _QUESTION_IN_LINE),
     Layout(
         "labels",
         rf"{_LINE_START}(?:{_CONTEXT}|{_DOCUMENTS}){_COLON}\s{{0,200}}",

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from counterpoint.completion import CitedSpan
 from counterpoint.server.body import DocumentObject, LenientModel, List
 from counterpoint.server.errors import refusal
-from counterpoint.server.uploads import read_upload
+from counterpoint.server.uploads import Uploads
 
 Location = Literal["char_location", "page_location", "content_block_location", "search_result_location"]
 
@@ -102,9 +102,9 @@ class CitableBlock:
         return cited | {"document_index": number, "document_title": self.title} | places[self.location]
 
 
-def read_citable(block: Block, place: str) -> tuple[CitableBlock, list[str]]:
-    """Read a `document` or a `search_result`. Returns it, and notes on what could not be read."""
-    source, notes = block.source, list[str]()
+def read_citable(block: Block, place: str, uploads: Uploads) -> CitableBlock:
+    """Read a `document` or a `search_result`."""
+    source = block.source
     location: Location
     if block.type == "search_result":
         location, parts = "search_result_location", _texts(block.content, place)
@@ -115,11 +115,11 @@ def read_citable(block: Block, place: str) -> tuple[CitableBlock, list[str]]:
     elif source.type == "content":
         location, parts = "content_block_location", _texts(source.content, place)
     else:
-        location, (parts, notes) = "page_location", read_upload(source.data, source.media_type, place)
+        location, parts = "page_location", uploads.read(source.data, source.media_type, place)
     is_cited = isinstance(block.citations, CitationSetting) and block.citations.enabled
     heading = f"{block.context}\n" if block.context else ""
     name = source if isinstance(source, str) else None
-    return CitableBlock(location, parts, block.title, heading, name, is_cited), notes
+    return CitableBlock(location, parts, block.title, heading, name, is_cited)
 
 
 def _texts(content: str | Sequence[Block | TextBlock], place: str) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from counterpoint.request import CheckRequest, Request
-from counterpoint.server.body import DocumentObject, List, Salt, Spec, StrictModel
+from counterpoint.server.body import Count, DocumentObject, List, Salt, Spec, StrictModel
 from counterpoint.server.settings import ServerSettings
 from counterpoint.server.translate import read_documents
 from counterpoint.server.turns import ChatMessage, read_messages
@@ -19,6 +19,7 @@ class CheckBody(StrictModel):
     question: str | None = None
     messages: Annotated[List[ChatMessage], Field(min_length=1, max_length=10_000)] | None = None
     check_threshold: Annotated[float, Field(gt=0, le=1)] | None = None
+    retrieve: Count | None = None
     cache_salt: Salt | None = None
     model: Spec | None = None
     """Clients send it with everything. The server has one model, so it is ignored."""
@@ -30,6 +31,10 @@ def read_check(raw: bytes, settings: ServerSettings) -> tuple[CheckRequest, str 
     documents, notes = read_documents(body.documents, settings)
     messages = read_messages(body.messages or [], settings.limits)
     request = Request(
-        body.question, messages=messages or None, context=documents, check_threshold=body.check_threshold
+        body.question,
+        messages=messages or None,
+        context=documents,
+        check_threshold=body.check_threshold,
+        retrieve=body.retrieve,
     )
     return CheckRequest(body.answer, request), body.cache_salt, notes

@@ -17,6 +17,7 @@ from counterpoint.server.errors import ApiError, refusal
 from counterpoint.server.handler import Json
 from counterpoint.server.service import ServedPrompt
 from counterpoint.server.thinking import Effort
+from counterpoint.server.uploads import Uploads
 
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
@@ -72,6 +73,7 @@ class MessagesBody(ConversationBody):
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     container: Any = None
+    context_management: Any = None
 
     # These cannot change an answer, and are ignored.
     cache_control: Any = None
@@ -88,6 +90,9 @@ class MessagesHandler(ConversationHandler[MessagesBody]):
     def _translate(self, body: MessagesBody) -> list[ServedPrompt]:
         if body.container:
             raise refusal("container", "names something stored, and this server stores nothing. Drop it.")
+        if body.context_management:
+            self._notes.append("context_management is not applied, so the model read the whole conversation.")
+        self._uploads = Uploads(self._service.settings.limits, self._notes)
         self._blocks: list[CitableBlock] = []
         self._total, self._open_type, self._block_count = ChoiceDelta(), "", 0
         system = body.system if isinstance(body.system, str) else "\n".join(part.text for part in body.system)
@@ -164,9 +169,7 @@ class MessagesHandler(ConversationHandler[MessagesBody]):
             return block.text
         if block.type not in ("document", "search_result"):
             raise refusal(place, f"has the type {block.type!r:.40}. Only text, documents and tools are read.")
-        citable, notes = read_citable(block, place)
-        self._blocks.append(citable)
-        self._notes += notes
+        self._blocks.append(read_citable(block, place, self._uploads))
         return ""
 
     def whole(self, deltas: Sequence[ChoiceDelta]) -> Json:

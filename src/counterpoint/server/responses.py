@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from counterpoint.documents.files import PDF
 from counterpoint.server.body import Count, DocumentObject, LenientModel, List, StrictModel, TopTokens
 from counterpoint.server.choices import ChoiceDelta
 from counterpoint.server.conversation import MAX_MESSAGES, MAX_TOOLS, ConversationBody, ConversationHandler
@@ -16,7 +17,8 @@ from counterpoint.server.handler import Json
 from counterpoint.server.logprobs import as_json
 from counterpoint.server.service import ServedPrompt
 from counterpoint.server.thinking import Effort
-from counterpoint.server.uploads import read_upload
+from counterpoint.server.translate import finite
+from counterpoint.server.uploads import Uploads
 
 STORED_FIELDS = ("previous_response_id", "conversation", "prompt", "background")
 STATELESS = "needs something stored, and this server stores nothing. Send the whole conversation as input."
@@ -92,6 +94,7 @@ class ResponsesHandler(ConversationHandler[ResponsesBody]):
                 raise refusal(name, STATELESS)
         if not body.input:
             raise ApiError(400, "input must be a string, or a list with a message.", param="input")
+        self._uploads = Uploads(self._service.settings.limits, self._notes)
         self._files: list[DocumentObject] = []
         items = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
         opening = [{"role": "developer", "content": body.instructions}] if body.instructions else []
@@ -113,7 +116,7 @@ class ResponsesHandler(ConversationHandler[ResponsesBody]):
                 update={"documents": [*(chat.given_documents or []), *self._files], "context": None}
             )
         echoed = {"tools", "tool_choice", "parallel_tool_calls", "temperature", "top_p", "max_output_tokens"}
-        self._echo = body.model_dump(include=echoed | {"instructions", "metadata"})
+        self._echo: Json = finite(body.model_dump(include=echoed | {"instructions", "metadata"}))
         self._output: list[Json] = []
         self._total, self._numbers, self._is_begun = ChoiceDelta(), count(), False
         return self._translate_chat(chat)
@@ -158,10 +161,13 @@ class ResponsesHandler(ConversationHandler[ResponsesBody]):
                 texts.append(text)
             elif part.file_data and part.file_data.startswith("data:"):
                 head, _, data = part.file_data.removeprefix("data:").partition(",")
-                pages, notes = read_upload(data, head.partition(";")[0], f"{place}.{index}")
-                self._notes += notes
-                for number, page in enumerate(pages, 1):
-                    self._files.append(DocumentObject(text=page, id=part.filename, metadata={"page": number}))
+                for number, page in enumerate(
+                    self._uploads.read(data, head.partition(";")[0], f"{place}.{index}"), 1
+                ):
+                    where = {"page": number} if head.startswith(PDF) else None
+                    self._files.append(
+                        DocumentObject(text=page, title=part.filename, id=part.filename, metadata=where)
+                    )
             else:
                 reason = f"has the type {part.type!r:.40}. Send text, or a file as a data: URL in file_data."
                 raise refusal(f"{place}.{index}", reason)

@@ -99,17 +99,20 @@ def wording(body: RequestBody, has_documents: bool, settings: ServerSettings) ->
     return {"template": template, "topic": body.topic}
 
 
+def finite(value: Any) -> Any:
+    """A client's JSON with null for each NaN and infinity, which Python writes and a response cannot hold."""
+    return json.loads(json.dumps(value), parse_constant=lambda _: None)
+
+
 def _as_document(document: DocumentObject, place: str) -> Document:
     """Its text starts with its title, so that a citation's offsets count in all that the model read."""
     fields = document.data if isinstance(document.data, dict) else {}
     title = document.title or fields.get("title")
     id = document.id if isinstance(document.id, str | int | None) else json.dumps(document.id)
-    metadata = (
-        document.metadata if isinstance(document.metadata, dict | None) else {"value": document.metadata}
-    )
-    return TitledText(
-        _document_text(document, place), title if isinstance(title, str) else None, id, metadata
-    )
+    given = document.metadata
+    metadata = {"metadata": given} if given is not None and not isinstance(given, dict) else given or {}
+    kept = finite((document.model_extra or {}) | metadata) or None
+    return TitledText(_document_text(document, place), title if isinstance(title, str) else None, id, kept)
 
 
 def _document_text(document: DocumentObject, place: str) -> str:
