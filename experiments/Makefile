@@ -101,7 +101,7 @@ checking.done:
 # The rows after these are those on which `auto` was developed.
 tune-context.done:
 	head -n 150 data/nq-swap.jsonl > nq-swap-150.jsonl
-	$(COUNTERPOINT) tune nq-swap-150.jsonl --model $(SMALL)-360M --minutes 10 $(call KEEP,txt)
+	$(COUNTERPOINT) tune nq-swap-150.jsonl --model $(SMALL)-360M --minutes 60 $(call KEEP,txt)
 
 tune-lgcd.done:
 	$(COUNTERPOINT) tune data/triviaqa.jsonl --model ./german-135m --no-context --max-tokens 16 --limit 200 \

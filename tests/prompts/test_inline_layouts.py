@@ -3,20 +3,11 @@
 import time
 
 import pytest
+from ferry import A, B, Q, found
 
-from counterpoint import CounterpointWarning, Request
-from counterpoint.prompts.context import RequestContext
+from counterpoint import CounterpointWarning
 
-A, B, Q = "The ferry leaves at 6.", "It costs 4 euros.", "When does it leave?"
 RULE = "-" * 21
-
-
-def found(*turns):
-    roles = ["system"] * (len(turns) - 1) + ["user"]
-    messages = [{"role": role, "content": text} for role, text in zip(roles, turns, strict=True)]
-    source = RequestContext(Request(messages=messages))
-    bare = " ".join(turn["content"] for turn in source.turns_with(""))
-    return [document.strip() for document in source.documents], bare
 
 
 @pytest.mark.parametrize(
@@ -80,31 +71,6 @@ def test_only_the_passage_is_context(turns):
 )
 def test_a_question_stays_the_question(turns):
     assert found(*turns)[0] == []
-
-
-def test_the_frameworks_own_prompts_are_read():
-    from langchain_classic.chains.qa_with_sources.stuff_prompt import PROMPT as WITH_SOURCES
-    from langchain_classic.chains.question_answering import map_reduce_prompt, refine_prompts
-    from llama_index.core.prompts import default_prompts
-    from llama_index.core.query_engine.citation_query_engine import CITATION_QA_TEMPLATE
-
-    numbered = f"Source 1:\n{A}\n\n\nSource 2:\n{B}\n"
-    assert found(CITATION_QA_TEMPLATE.format(context_str=numbered, query_str=Q))[0] == [A, B]
-    listed = f"Content: {A}\nSource: 1\n\nContent: {B}\nSource: 2"
-    assert found(WITH_SOURCES.format(summaries=listed, question=Q))[0] == [
-        f"{A}\nSource: 1",
-        f"{B}\nSource: 2",
-    ]
-    for prompt in (
-        default_prompts.DEFAULT_TEXT_QA_PROMPT.format(context_str=A, query_str=Q),
-        default_prompts.DEFAULT_TREE_SUMMARIZE_PROMPT.format(context_str=A, query_str=Q),
-        default_prompts.DEFAULT_REFINE_PROMPT.format(context_msg=A, query_str=Q, existing_answer="No."),
-        refine_prompts.DEFAULT_TEXT_QA_PROMPT.format(context_str=A, question=Q),
-        refine_prompts.DEFAULT_REFINE_PROMPT.format(context_str=A, question=Q, existing_answer="No."),
-        map_reduce_prompt.QUESTION_PROMPT.format(context=A, question=Q),
-    ):
-        documents, bare = found(prompt)
-        assert (documents, Q in bare) == ([A], True)
 
 
 @pytest.mark.parametrize(

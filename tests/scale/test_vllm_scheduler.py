@@ -39,6 +39,7 @@ def crowd(chance, block_size, adapters):
     for index in range(10):
         number, paired = chance.choice([None, *adapters]), chance.random() < 0.8
         pair = PairSpec(
+            chat=False,
             method="cad",
             options=DecodingOptions(),
             phase="answering",

@@ -10,8 +10,8 @@ from cases import CONTEXT, QUESTION
 from serving import USER, eventually, say
 
 from counterpoint.options import DecodingOptions
-from counterpoint.server.chat import ChatBody
 from counterpoint.server.completions import CompletionBody
+from counterpoint.server.conversation import ChatBody
 from counterpoint.server.errors import ApiError
 from counterpoint.server.settings import Limits
 
