@@ -3,8 +3,8 @@ HERE := $(dir $(firstword $(MAKEFILE_LIST)))
 COUNTERPOINT := $(BIN)/counterpoint
 SMALL := HuggingFaceTB/SmolLM2
 CONFIGURED := $(basename $(notdir $(sort $(wildcard $(HERE)*.yaml))))
-TABLES ?= $(CONFIGURED) lgcd-speed auto-speed citations citations-larger checking tune-context tune-lgcd
-GERMAN := $(filter lgcd-german-%,$(CONFIGURED)) lgcd-adapter lgcd-gate lgcd-speed calibrated-german combined tune-lgcd
+TABLES ?= $(CONFIGURED) lgcd-speed auto-speed citations citations-larger checking tune-context
+GERMAN := $(filter lgcd-german-%,$(CONFIGURED)) lgcd-adapter lgcd-gate lgcd-speed calibrated-german combined
 # Without the last results.json, the report holds this table alone. The predictions are kept.
 EVAL = rm -f $*/results.json && $(COUNTERPOINT) eval --config $< --output $* --retry-errors
 PUBLISH = cp $*/summary.md $(HERE)results/$*.md && touch $@
@@ -102,7 +102,3 @@ checking.done:
 tune-context.done:
 	head -n 150 data/nq-swap.jsonl > nq-swap-150.jsonl
 	$(COUNTERPOINT) tune nq-swap-150.jsonl --model $(SMALL)-360M --minutes 60 $(call KEEP,txt)
-
-tune-lgcd.done:
-	$(COUNTERPOINT) tune data/triviaqa.jsonl --model ./german-135m --no-context --max-tokens 16 --limit 200 \
-		--minutes 4 --method lgcd:base=$(SMALL)-135M $(call KEEP,txt)
