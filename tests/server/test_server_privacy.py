@@ -18,7 +18,7 @@ def served(chat_folder):
 
 
 def work_of_guesses(server, llm, victim, guesser, **more):
-    """The tokens fed and reused for each guess at a document that another client has sent."""
+    """The tokens fed and reused for a wrong and a right guess at a document that another client sent."""
 
     def work(salary, salt):
         llm_before, reused_before = llm.stats.tokens_fed, server.metric("reused_tokens_total")
@@ -26,10 +26,11 @@ def work_of_guesses(server, llm, victim, guesser, **more):
         return llm.stats.tokens_fed - llm_before, server.metric("reused_tokens_total") - reused_before
 
     found = []
-    for guess in (71000, 74000):
+    # The guess stays the same, so that its own answer, and the work of citing that, do too.
+    for secret in (71000, 74000):
         llm.clear_prefixes()
-        work(74000, victim)
-        found.append(work(guess, guesser))
+        work(secret, victim)
+        found.append(work(74000, guesser))
     return found
 
 
