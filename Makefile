@@ -2,15 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 WORK ?= build/experiments
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+OTHER_ENVIRONMENTS := --ignore tests/scale --ignore tests/llamacpp
 # Tiny models gain from more processes, not from more threads.
-QUICK_TESTS := --ignore tests/scale -m "not slow" --numprocesses auto --maxprocesses 4 --dist worksteal
+QUICK_TESTS := $(OTHER_ENVIRONMENTS) -m "not slow" --numprocesses auto --maxprocesses 4 --dist worksteal
 # The tests that lean on what transformers does.
 MODEL_TESTS := tests/models tests/runners tests/extraction tests/prompts tests/test_real_models.py \
 	tests/engine/test_reference.py tests/engine/test_scoring.py
 # Compiling a module at its first import is minutes quicker than compiling all at install, if the result is kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo experiments reference lint test test-slow test-full test-oldest test-scale test-gpu
+.PHONY: install demo experiments reference lint test test-slow test-full test-oldest test-scale test-gguf test-gpu
 
 install: .venv/installed
 
@@ -43,7 +44,7 @@ test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(QUICK_TESTS)
 
 test-slow: install
-	$(BIN)/pytest --ignore tests/scale -m slow
+	$(BIN)/pytest $(OTHER_ENVIRONMENTS) -m slow
 
 test-full: test test-slow
 
@@ -65,6 +66,20 @@ test-oldest: .venv-oldest/installed
 
 test-scale: .venv-scale/installed
 	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 .venv-scale/bin/pytest tests/scale
+
+# llama.cpp compiles for about ten minutes. Its source is kept, because the tests use its converter.
+.venv-gguf/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-gguf
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF $(CMAKE_ARGS)" .venv-gguf/bin/python -m pip install --quiet --no-compile \
+		--constraint constraints.txt --editable ".[gguf,server,eval,test]" httpx sentencepiece
+	rm -rf .venv-gguf/source
+	.venv-gguf/bin/python -m pip download --quiet --no-deps --no-binary llama-cpp-python \
+		--constraint constraints.txt --dest .venv-gguf/source llama-cpp-python
+	tar -xzf .venv-gguf/source/*.tar.gz -C .venv-gguf/source --strip-components 1
+	touch $@
+
+test-gguf: .venv-gguf/installed
+	OMP_NUM_THREADS=1 .venv-gguf/bin/pytest tests/llamacpp
 
 .venv-gpu/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-gpu

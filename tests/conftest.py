@@ -3,6 +3,7 @@ import sys
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import huggingface_hub
 import paged_on_cpu  # noqa: F401
 import pytest
 import tiny
@@ -132,6 +133,21 @@ def say_is_known(monkeypatch):
     from server_methods import Say
 
     monkeypatch.setitem(registry._registered, "say", Say)
+
+
+@pytest.fixture
+def mock_hub(tmp_path, monkeypatch):
+    """The hub's repositories, to be filled as {repository: {file name: local file}}."""
+    repositories = {}
+
+    def download(repository, name, revision):
+        target = tmp_path / "hub" / repository / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        return shutil.copy(repositories[repository][name], target)
+
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name, revision: list(repositories[name]))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    return repositories
 
 
 @pytest.fixture(autouse=True)

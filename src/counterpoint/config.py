@@ -25,7 +25,7 @@ from counterpoint.errors import validated
 if TYPE_CHECKING:
     import torch
 
-RunnerName = Literal["auto", "packed", "stock", "paged"]
+RunnerName = Literal["auto", "packed", "stock", "paged", "llamacpp"]
 BackendName = Literal["counterpoint", "vllm"]
 
 
@@ -56,6 +56,12 @@ class EngineConfig(BaseModel):
     )
     device_map: SkipValidation[str | dict[str, Any] | None] = Field(
         default=None, description="Spread the model over devices: auto, or a JSON object."
+    )
+    gpu_layers: int | None = Field(
+        default=None,
+        ge=0,
+        le=10_000,
+        description="How many layers of a GGUF model go to the GPU. By default all.",
     )
     max_model_len: int | None = Field(
         default=None, gt=0, description="Use a smaller window than the model's, in tokens."
@@ -100,6 +106,7 @@ class EngineArguments(TypedDict, total=False):
     dtype: str | torch.dtype | None
     device: str | torch.device | None
     device_map: str | dict[str, Any] | None
+    gpu_layers: int | None
     max_model_len: int | None
     kv_memory: int | str | None
     trust_remote_code: bool | None

@@ -62,7 +62,7 @@ class LLM:
         tokenizer: PreTrainedTokenizerBase | None = None,
         **arguments: Unpack[EngineArguments],
     ) -> None:
-        """`model` is a hub id, a folder, or a loaded model with its `tokenizer`.
+        """`model` is a hub id, a folder, a GGUF file, or a loaded model with its `tokenizer`.
 
         The keywords, such as `dtype` and `kv_memory`, are the fields of `counterpoint.config.EngineConfig`.
         """

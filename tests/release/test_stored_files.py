@@ -69,4 +69,6 @@ def shape(value):
 def test_a_benchmark_file_has_the_fields_that_bench_writes_today(cli, stored):
     old, new = json.loads(Path("bench.json").read_text()), json.loads(cli(*shlex.split(BENCH)).out)
     assert old["format_version"] == new["format_version"] == 1
+    for system in new["systems"]:
+        assert system.pop("import_memory_bytes") is None  # the one added field, which is for GGUF models
     assert shape(old) == shape(new)

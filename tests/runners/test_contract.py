@@ -178,8 +178,9 @@ def test_room_past_the_budget_is_refused_and_nothing_is_lost(subject):
     runner, cache = subject.runner, subject.new_cache()
     subject.feed((cache, LONG[:20]))
     used, needed = runner.budget.used, runner.cache_bytes(len(LONG))
-    runner.budget.limit = needed - 1 if needed else math.inf  # a runner with no cache needs no memory
-    assert cache.reserve(len(LONG)) == (needed == 0)
+    grows = needed > used  # a recurrent state does not, and a runner with no cache needs no memory
+    runner.budget.limit = needed - 1 if grows else math.inf
+    assert cache.reserve(len(LONG)) != grows
     assert (cache.length, runner.budget.used) == (20, used)
     runner.budget.limit = needed
     subject.feed((cache, LONG))

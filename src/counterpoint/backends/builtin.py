@@ -19,15 +19,15 @@ from counterpoint.engine.scheduler import Scheduler
 from counterpoint.errors import InputError
 from counterpoint.methods import Branch, Method
 from counterpoint.methods.base import Lookahead, needs_hidden_states
-from counterpoint.models.hub import locate
+from counterpoint.models.hub import locate_any
 from counterpoint.models.info import Origin
 from counterpoint.options import DecodingOptions
 from counterpoint.output.handle import TextHandle
 from counterpoint.planning.plan import BranchPlan, GenerationPlan, Plan, ScoringPlan
 from counterpoint.runners.base import Runner
 from counterpoint.runners.budget import KVBudget, spare_memory
+from counterpoint.runners.loading import load_main_model, load_second_model
 from counterpoint.runners.model import RunnerModel
-from counterpoint.runners.transformers.model import TransformersModel
 
 LEAST_PREFIX_MEMORY = 64 * 2**20
 
@@ -56,26 +56,31 @@ class BuiltinBackend(Backend):
 
     @classmethod
     def start(cls, model: object, tokenizer: PreTrainedTokenizerBase | None, config: EngineConfig) -> Self:
-        """Loads the model with transformers, and puts it on the fastest runner that fits it."""
+        """Loads the model, and puts it on the fastest runner that fits it."""
         if config.engine_args:
             raise InputError("engine_args are for vLLM. Set the backend to vllm, or leave them out.")
-        return cls(TransformersModel.load(model, tokenizer, config), config)
+        return cls(load_main_model(model, tokenizer, config), config)
 
     def second_model(self, name: str) -> RunnerModel:
         """The model of that name. It is loaded on first use, and may be the main model itself."""
-        origin = Origin(locate(name), None)
+        origin = Origin(locate_any(name), None)
         if origin not in self.models:
-            self._add_model(self.main.load_second_model(origin.name))
+            self._add_model(load_second_model(self.main, origin.name, self._config))
         return self.models[origin]
 
     def check_supported(
         self, method: Method, branches: Sequence[Branch], options: DecodingOptions, scoring: bool
     ) -> None:
-        """Refuses a method that needs hidden states or a shared cache where the model cannot give them."""
+        """Refuses a method that needs hidden states, a shared cache or more caches than the runner has."""
         info, runner = self.main.info, self.main.runner
         if needs_hidden_states(method, branches):
             if info.has_encoder:
                 raise InputError(f"{method.name} needs a decoder-only model, and {info.name} has an encoder.")
+            if not isinstance(method, Lookahead) and not info.gives_inner_layers:
+                raise InputError(
+                    f"{method.name} needs the states of early layers, and the {runner.name} runner does not "
+                    "give them. Use another method, or the model's transformers checkpoint."
+                )
             if not isinstance(method, Lookahead) and not self.main.has_early_exits:
                 raise InputError(
                     f"{method.name} puts early layers through the output head, and the head of {info.name} "
@@ -86,6 +91,7 @@ class BuiltinBackend(Backend):
                 f"{method} shares a cache, which needs the packed runner. This model is on the "
                 f"{runner.name} runner: {runner.reason}. Use cache=own."
             )
+        _check_width(method, branches, options, runner)
 
     @property
     def kv_limit(self) -> float:
@@ -169,6 +175,20 @@ class BuiltinBackend(Backend):
 def _runner(branch: BranchPlan) -> Runner:
     assert isinstance(branch.model, RunnerModel)
     return branch.model.runner
+
+
+def _check_width(
+    method: Method, branches: Sequence[Branch], options: DecodingOptions, runner: Runner
+) -> None:
+    width = method.width if isinstance(method, Lookahead) else options.beams
+    on_runner = sum(branch.model is None and branch.adapter is None for branch in branches)
+    # A branch has a cache for its prompt, for each beam or candidate, and for each one's successor.
+    if on_runner * (2 * width + 1) > runner.max_caches:
+        most = int(runner.max_caches // on_runner - 1) // 2
+        raise InputError(
+            f"The {runner.name} runner holds {runner.max_caches} texts at once for this model, which "
+            f"allows {method.name} up to {most} beams or candidates. Ask for fewer."
+        )
 
 
 def _lanes(plan: Plan) -> list[Lane]:

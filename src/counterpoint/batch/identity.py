@@ -15,6 +15,7 @@ from counterpoint.datasets.output import json_line
 from counterpoint.methods import Method
 from counterpoint.methods.base import AdapterFolder, ExtractedFrom
 from counterpoint.methods.combined import parts_of
+from counterpoint.models.gguf import gguf_files, is_gguf
 from counterpoint.models.hub import find_file, locate, read_config
 from counterpoint.models.loading import LoadSettings
 from counterpoint.models.peft_folder import peft_base
@@ -45,8 +46,11 @@ def model_identity(model: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def weights_identity(model: str, settings: LoadSettings | None = None) -> str:
-    """Return a hub model's commit, or a digest of a folder's files, wherever the folder now stands."""
-    name, settings = locate(model), settings or LoadSettings()
+    """Return a hub model's commit, or a digest of a folder's or a GGUF model's files, wherever they are."""
+    settings = settings or LoadSettings()
+    if is_gguf(model):
+        return digest([_content_digest(file) for file in gguf_files(model, settings.revision)])
+    name = locate(model)
     base = peft_base(name, settings.revision)
     if Path(name).is_dir():
         weights = _folder_digest(Path(name))
@@ -107,9 +111,7 @@ def _folder_digest(folder: Path) -> str:
     files = sorted(path for path in folder.glob("*") if _MODEL_FILE.fullmatch(path.name) and path.is_file())
     if _has_template_only_in_json(folder):
         files.append(folder / "chat_template.json")
-    return digest(
-        [(path.name, _file_digest(path, path.stat().st_mtime_ns, path.stat().st_size)) for path in files]
-    )
+    return digest([(path.name, _content_digest(path)) for path in files])
 
 
 def _has_template_only_in_json(folder: Path) -> bool:
@@ -117,6 +119,10 @@ def _has_template_only_in_json(folder: Path) -> bool:
     if not (folder / "chat_template.json").is_file() or (folder / "chat_template.jinja").exists():
         return False
     return not (config.is_file() and re.search(rb'"chat_template":\s*["[]', config.read_bytes()))
+
+
+def _content_digest(path: Path) -> str:
+    return _file_digest(path, path.stat().st_mtime_ns, path.stat().st_size)
 
 
 @functools.cache

@@ -62,6 +62,8 @@ class Probe(BaseModel):
 
 def probe_layers(info: ModelInfo) -> tuple[int, ...]:
     """Return the layers that a new probe for this model reads."""
+    if not info.gives_inner_layers:
+        return (info.layers,)
     return tuple(sorted({max(round(depth * info.layers), 1) for depth in DEPTHS}))
 
 

@@ -31,6 +31,7 @@ class Peer(StrEnum):
     TWO_MODEL = "two-model"
     PROMPT_LOOKUP = "prompt-lookup"
     STOCK = "stock"
+    LLAMACPP = "llamacpp"
 
 
 def _work(help: str, *names: str, **limits: Any) -> Any:
@@ -43,7 +44,9 @@ def bench(
         str | None,
         typer.Argument(help="Requests, in any format that `run` reads. Without it, prompts are random."),
     ] = None,
-    model: Annotated[str, typer.Option(help="A hub id or a folder.")] = "HuggingFaceTB/SmolLM2-360M-Instruct",
+    model: Annotated[
+        str, typer.Option(help="A hub id, a folder or a GGUF file.")
+    ] = "HuggingFaceTB/SmolLM2-360M-Instruct",
     method: Annotated[
         list[str] | None, typer.Option(help="Repeatable. By default adacad with a context, else plain.")
     ] = None,
@@ -51,7 +54,8 @@ def bench(
         list[Peer] | None,
         typer.Option(
             help="Repeatable. In transformers: plain generate (the default), guidance_scale, a two-model "
-            "loop for cd, or generate with prompt lookup. Or stock: the same method with none of our tuning."
+            "loop for cd, or generate with prompt lookup. Or stock: the same method with none of our tuning. "
+            "For a GGUF model there is only llamacpp: llama.cpp's own plain decoding."
         ),
     ] = None,
     method_files: flags.MethodFiles = None,
@@ -90,12 +94,17 @@ def bench(
     from counterpoint.evaluation.bench.systems import RuntimeConfig
     from counterpoint.evaluation.bench.worker import RuntimeProcess
     from counterpoint.methods import load_methods, parse_method
-    from counterpoint.models.hub import locate
-    from counterpoint.models.loading import LoadSettings, load_tokenizer
+    from counterpoint.models.gguf import is_gguf
+    from counterpoint.models.hub import locate_any
+    from counterpoint.models.loading import LoadSettings
     from counterpoint.prompts.builder import PromptBuilder
     from counterpoint.prompts.context import RequestContext
     from counterpoint.prompts.templates import with_papers_wording
+    from counterpoint.runners.loading import load_any_tokenizer
 
+    gguf = is_gguf(model)
+    if gguf and random_weights:
+        raise InputError("--random-weights needs a transformers config, and not a GGUF model.")
     for path in method_files or []:
         load_methods(path)
     for spec in method or []:
@@ -112,8 +121,8 @@ def bench(
             with closing(RuntimeProcess()) as writer:
                 writer.call(write_random_model, model, Path(folder), loading)
             loading = replace(loading, revision=None)
-        source = folder if random_weights else locate(model)
-        tokenizer = load_tokenizer(source, loading)
+        source = folder if random_weights else locate_any(model)
+        tokenizer = load_any_tokenizer(source, loading)
         rows = rows or list(islice(workload.random_requests(tokenizer, prompt_tokens), requests + 1))
         rows = list(map(with_papers_wording, rows))  # the peers can write only a fixed wording
         builder = PromptBuilder(tokenizer, model)
@@ -127,12 +136,13 @@ def bench(
             rounds = [workload.share_one_document(timed, tokenizer, shared_context)]
         plan = BenchPlan(
             methods=method or ["adacad" if all(RequestContext(row).has_context for row in rows) else "plain"],
-            peers=[str(name) for name in peer or [Peer.GENERATE]],
+            peers=[str(name) for name in peer or [Peer.LLAMACPP if gguf else Peer.GENERATE]],
             warm_up=warm_up,
             rounds=rounds * repeats,
             tokens=max_tokens,
             batch=batch,
-            peer_batch=peer_batch or batch,
+            peer_batch=peer_batch or (1 if gguf else batch),
+            builder=builder,
         )
         config = RuntimeConfig(
             source, loading, engine, [str(path) for path in method_files or []], temperature
@@ -153,9 +163,10 @@ def _show(report: "BenchReport") -> None:
     systems = _table(["system", "method"], ["tokens/s", "first token", "peak memory"])
     for system in report.systems:
         figures = f"{system.tokens_per_second:.1f}", f"{system.first_token_seconds:.2f} s"
-        systems.add_row(
-            system.name, Text(system.method), *figures, f"{system.peak_memory_bytes / 1e9:.2f} GB"
-        )
+        memory = f"{system.peak_memory_bytes / 1e9:.2f} GB"
+        if system.import_memory_bytes is not None:
+            memory += f" ({(system.peak_memory_bytes - system.import_memory_bytes) / 1e9:.2f} less imports)"
+        systems.add_row(system.name, Text(system.method), *figures, memory)
     ratios = _table(["method", "against"], ["speed", "by round", "same tokens"])
     for row in report.comparisons:
         same = "not comparable" if row.same_tokens is None else f"{row.same_tokens} of {row.requests}"

@@ -34,7 +34,7 @@ Limit = Annotated[
 class Systems(flags.Group):
     """The flags that say what is compared."""
 
-    model: Annotated[str | None, typer.Option(help="A hub id or a folder.")] = None
+    model: Annotated[str | None, typer.Option(help="A hub id, a folder or a GGUF file.")] = None
     systems: Annotated[
         list[str] | None, typer.Option("--method", help="A method to compare. Repeatable.")
     ] = None

@@ -38,7 +38,7 @@ model_flag, prompt_flag, cite_flag, check_flag, file_flag, ray_flag = map(
     panel, ("Model", "Prompt", "Citations", "Checking", "Reading files", "Ray")
 )
 
-Model = Annotated[str, typer.Option(help="A hub id or a folder.")]
+Model = Annotated[str, typer.Option(help="A hub id, a folder or a GGUF file.")]
 MethodSpec = Annotated[
     str | None, typer.Option(help="Such as cad:alpha=0.5. By default adacad with a context, else plain.")
 ]

@@ -89,9 +89,8 @@ class Lane:
     def adopt(self, donor: Lane, length: int) -> None:
         """Replaces its cache with a fork of one that begins with the same `length` tokens."""
         assert donor.cache is not None
-        fork = donor.cache.fork(length)
-        self.release()
-        self.cache = fork
+        self.release()  # first, because a runner may have room for only so many caches
+        self.cache = donor.cache.fork(length)
 
     @property
     def cached(self) -> int:
@@ -123,7 +122,10 @@ class Lane:
             return True
         if self.cache is None:
             shared = self.origin.cache if self.origin else None
-            self.cache = shared.fork(self._before_outputs) if shared else self.runner.new_cache(self.source)
+            if shared:
+                self.cache = shared.fork(self._before_outputs)
+            else:
+                self.cache = self.runner.new_cache(self.source, self.variant)
         return self.cache.reserve(len(self.tokens))
 
     def next_feed(self, allowance: int) -> Feed:

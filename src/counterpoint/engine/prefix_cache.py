@@ -64,7 +64,9 @@ class PrefixCache:
         return sum(block.size for block, count in holders.items() if count == block.owners)
 
     def _is_over_limit(self) -> bool:
-        return len(self.entries) > MAX_ENTRIES or self.size() > self.limit
+        # A runner that can hold only so many caches needs most of them for running texts.
+        most = min(MAX_ENTRIES, *(entry.runner.max_caches / 4 for entry in self.entries))
+        return len(self.entries) > most or self.size() > self.limit
 
 
 def _is_worth_keeping(lane: Lane) -> bool:

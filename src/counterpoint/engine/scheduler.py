@@ -173,11 +173,13 @@ class Scheduler:
         length, donor = self._longest_prefix(lane, least)
         if length < least:
             return False
-        self.tokens_reused += length - lane.cached
+        cached_before = lane.cached
+        lane.adopt(donor, length)
+        gained = lane.cached - cached_before
+        self.tokens_reused += gained
         # After a preemption, or while citing, a job reuses more than its prompt.
         if job.lanes and lane is job.lanes[0] and donor not in job.live_lanes and not job.has_run:
-            job.output.cached_tokens += length - lane.cached
-        lane.adopt(donor, length)
+            job.output.cached_tokens += gained
         self.prefixes.touch(donor)
         job.reuses_prefix |= donor not in job.live_lanes
         return True

@@ -11,10 +11,7 @@ from counterpoint.engine.lane import Lane
 from counterpoint.runners.base import Output
 
 MAX_DRAFT = 7
-# The fixed cost of a pass, which is mostly reading the weights, in units of one more row.
-CPU_PASS_ROWS = 13
-ACCELERATOR_PASS_ROWS = 100
-# Reading a branch's cache, in the same units. A draft's rows share that read.
+# Reading a branch's cache, in units of one more row in a pass. A draft's rows share that read.
 CACHE_ROWS = 0.4
 # Attention and the rule at one more position.
 RULE_ROWS = 0.7
@@ -24,8 +21,7 @@ def break_even(lanes: Sequence[Lane], batch_size: int) -> float:
     """The chance above which a guess saves more than its rows cost, when that many texts share a pass."""
     runner = lanes[0].runner
     rows = sum(lane.runner is runner for lane in lanes)
-    fixed = CPU_PASS_ROWS if runner.device.type == "cpu" else ACCELERATOR_PASS_ROWS
-    return (rows + RULE_ROWS) / (fixed / batch_size + rows * (1 + CACHE_ROWS))
+    return (rows + RULE_ROWS) / (runner.pass_rows / batch_size + rows * (1 + CACHE_ROWS))
 
 
 class Odds:

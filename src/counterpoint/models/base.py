@@ -1,7 +1,7 @@
 """What the planner needs of a model, whichever runtime holds its weights."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,8 @@ class Model(ABC):
         self.tokenizer = tokenizer
 
     @abstractmethod
-    def digests(self) -> dict[str, str] | None:
-        """A fingerprint of each weight matrix, to check an adapter against. `None` if they are quantised."""
+    def digests(self, layers: Collection[str]) -> dict[str, str] | None:
+        """A fingerprint of at least those layers' matrices, for checking an adapter. `None` if quantised."""
 
     @abstractmethod
     def extract_adapter(self, wanted: ExtractedFrom) -> Path:

@@ -22,17 +22,13 @@ def describe_model(
         raise no_tokenizer(name)
     vocabulary_size = min(max(vocabulary.values()) + 1, text_config.vocab_size)
 
-    window = context_window(config)
-    if max_model_len and window and max_model_len > window:
-        raise InputError(f"max_model_len is {max_model_len}, but {name} has a window of {window}. Lower it.")
-
     configured = generation.eos_token_id
     eos = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
     return ModelInfo(
         name=name,
         model_type=config.model_type,
         layers=getattr(text_config, "num_hidden_layers", 0),
-        window=max_model_len or window,
+        window=lowered_window(name, context_window(config), max_model_len),
         vocabulary_size=vocabulary_size,
         embedding_rows=text_config.vocab_size,
         eos=tuple(
@@ -43,6 +39,13 @@ def describe_model(
         tied_embeddings=bool(getattr(text_config, "tie_word_embeddings", False)),
         quantised=getattr(config, "quantization_config", None) is not None,
     )
+
+
+def lowered_window(name: str, window: int | None, max_model_len: int | None) -> int | None:
+    """The model's window, or `max_model_len` if the user gave that. A larger one is refused."""
+    if max_model_len and window and max_model_len > window:
+        raise InputError(f"max_model_len is {max_model_len}, but {name} has a window of {window}. Lower it.")
+    return max_model_len or window
 
 
 def no_tokenizer(name: str) -> InputError:

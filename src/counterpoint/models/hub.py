@@ -20,6 +20,7 @@ from transformers import (
 from transformers.utils.hub import cached_file
 
 from counterpoint.errors import InputError, first_line
+from counterpoint.models.gguf import is_gguf, locate_gguf
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
@@ -30,11 +31,21 @@ def locate(name: str | os.PathLike[str]) -> str:
     path = Path(text).expanduser()
     if text and path.is_dir():
         return str(path.resolve())
+    if is_gguf(text):
+        raise InputError(
+            f"{text} is a GGUF model, which can only be run, on the default backend. Here a transformers "
+            "checkpoint is needed: give a folder or a hub id."
+        )
     if path.is_file():
         raise InputError(f"{text} is a file. Give the model's folder, which holds its config.json.")
     if not text or text.startswith((".", "~")) or path.is_absolute() or text.count("/") > 1:
         raise InputError(f"There is no model folder {text!r}. Check the path, or give a hub id.")
     return text
+
+
+def locate_any(name: str | os.PathLike[str]) -> str:
+    """As `locate`, for a model that may be GGUF."""
+    return locate_gguf(name) if is_gguf(name) else locate(name)
 
 
 @contextmanager
@@ -91,7 +102,11 @@ def read_json(name: str, file: str, revision: str | None) -> dict[str, Any] | No
 def read_config(name: str, revision: str | None, trust_remote_code: bool) -> PreTrainedConfig:
     """Return the transformers config of a folder or hub id."""
     if Path(name).is_dir() and not (Path(name) / "config.json").is_file():
-        raise InputError(f"{name} has no config.json. Give the folder that save_pretrained wrote.")
+        gguf_file = min(Path(name).glob("*.gguf"), default=None)
+        remedy = (
+            f"one GGUF file, such as {gguf_file}" if gguf_file else "the folder that save_pretrained wrote"
+        )
+        raise InputError(f"{name} has no config.json. Give {remedy}.")
     with loading(name):
         config: PreTrainedConfig = AutoConfig.from_pretrained(
             name, revision=revision, trust_remote_code=trust_remote_code

@@ -17,7 +17,7 @@ class ModelInfo:
 
     name: str
     model_type: str
-    """The family, as in `config.json`."""
+    """The family, as in `config.json` or a GGUF file's header."""
     layers: int
     window: int | None
     """The most tokens that a prompt and its answer may have together. `None` is no limit."""
@@ -33,3 +33,5 @@ class ModelInfo:
     serves_adapter: bool = False
     """Whether the model is a PEFT adapter on a base."""
     quantised: bool = False
+    gives_inner_layers: bool = True
+    """Whether its runner can return the hidden states of any layer, and not only of the last."""

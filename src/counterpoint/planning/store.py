@@ -77,7 +77,7 @@ class ModelStore:
         return self._adapters[key]
 
     def _check_made_for_main(self, folder: Path, record: AdapterRecord) -> None:
-        name, digests = self._main.info.name, self._main.digests()
+        name, digests = self._main.info.name, self._main.digests(record.digests)
         override = f"If it is a quantised copy of {record.adapted.name}, add verify=false to the method."
         if digests is None:
             raise InputError(f"{name} is quantised, so the adapter {folder} cannot be checked. {override}")

@@ -17,6 +17,9 @@ from torch import Tensor
 
 from counterpoint.runners.budget import KVBudget
 
+CPU_PASS_ROWS = 13
+ACCELERATOR_PASS_ROWS = 100
+
 Variant = Hashable
 """Which weights a branch sees, such as an adapter. `None` is the model as it was loaded.
 
@@ -139,22 +142,26 @@ class Runner(ABC):
     name: ClassVar[str]
     lends_caches: ClassVar[bool] = False
     """Whether a feed may read another branch's cache, as `lgcd` does with `cache=shared`."""
-    forks_freely: ClassVar[bool] = False
+    forks_freely = False
     """Whether a cache forks and winds back at next to no cost, which speculation and prefix reuse need."""
+    max_caches: float = math.inf
+    """How many caches can hold tokens at once. Past that, a fork is empty and `reserve` refuses."""
 
     def __init__(self, *, device: torch.device, weight_bytes: int, rope_switch: float = math.inf) -> None:
         self.device = device
         self.weight_bytes = weight_bytes
         self.rope_switch = rope_switch
         self.budget = KVBudget()
+        self.pass_rows: float = CPU_PASS_ROWS if device.type == "cpu" else ACCELERATOR_PASS_ROWS
+        """The fixed cost of a pass, which is mostly reading the weights, in units of one more row."""
         self.reason = ""
         self.bytes_per_token = 0
         self.tokens_fed = 0
         self.passes = 0
 
     @abstractmethod
-    def new_cache(self, source: Sequence[int] = ()) -> Cache:
-        """Return an empty cache. `source` is the encoder's input, for a model that has one."""
+    def new_cache(self, source: Sequence[int] = (), variant: Variant = None) -> Cache:
+        """Return an empty cache for feeds of that variant. `source` is an encoder's input."""
 
     @abstractmethod
     def cache_bytes(self, tokens: int) -> int:

@@ -1,7 +1,5 @@
 """What the built-in backend needs of a model, beyond what the planner does."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 
 from counterpoint.models.base import Model
@@ -23,8 +21,4 @@ class RunnerModel(Model):
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """A short hash of the weights, which a probe is tied to. A change of dtype leaves it as it is."""
-
-    @abstractmethod
-    def load_second_model(self, name: str) -> RunnerModel:
-        """Loads a model to contrast with this one, in the same way. It must have the same vocabulary."""
+        """A short hash of the weights, which a probe is tied to. Loading in another dtype keeps it."""

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -22,6 +22,14 @@ if TYPE_CHECKING:
 ANY_TEXT = r"/(.|\n)*/"
 # One fixed layout, because a model that may pad JSON with space can do so for ever.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+@runtime_checkable
+class BringsGrammarVocabulary(Protocol):
+    """A tokenizer that llguidance cannot read from a tokenizer.json, such as a GGUF model's."""
+
+    def grammar_vocabulary(self, eos: Sequence[int]) -> LLTokenizer:
+        """llguidance's view of the tokenizer."""
 
 
 class Grammar:
@@ -81,6 +89,8 @@ class Grammars:
             raise InputError("response_format needs a model with a tokenizer.json and an EOS token.")
         tokenizer: Any = self._tokenizer
         try:
+            if isinstance(tokenizer, BringsGrammarVocabulary):
+                return tokenizer.grammar_vocabulary(self._eos)
             return from_tokenizer(tokenizer, max(self._size, len(tokenizer)), list(self._eos))
         except ValueError as error:
             raise InputError(f"response_format cannot read this tokenizer: {first_line(error)}") from None

@@ -16,6 +16,7 @@ from counterpoint.llm import LLM
 from counterpoint.methods import CD, LGCD, AdaCAD, Combined, Method, Plain, known_methods, parse_method
 from counterpoint.methods.base import AdapterFolder, ExtractedFrom
 from counterpoint.methods.syntax import read_spec, split_spec, write_spec
+from counterpoint.models.gguf import is_gguf, locate_gguf
 from counterpoint.planning.checks import needs_context, outline_branches
 from counterpoint.server.errors import ApiError
 from counterpoint.server.settings import ServerSettings
@@ -58,7 +59,7 @@ class Catalog:
 
     def __init__(self, llm: LLM, settings: ServerSettings) -> None:
         self._llm = llm
-        local = Path(settings.model).expanduser().is_dir()
+        local = Path(settings.model).expanduser().exists()
         if local:
             self.names = list(settings.names) or [Path(_location(settings.model)).name]
         else:
@@ -219,7 +220,9 @@ class Catalog:
 
 
 def _location(name: str) -> str:
-    """A folder's absolute path, or else the name as it is, such as a hub id."""
+    """A folder's or a GGUF file's absolute path, or else the name as it is, such as a hub id."""
+    if is_gguf(name):
+        return locate_gguf(name)
     path = Path(name).expanduser()
     return str(path.resolve()) if path.is_dir() else name
 

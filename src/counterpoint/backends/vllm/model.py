@@ -1,6 +1,7 @@
 """The model that vLLM holds, as the client knows it, and the adapters that vLLM runs as LoRAs."""
 
 import zlib
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -55,7 +56,7 @@ class VllmModel(Model):
     def _digests(self) -> dict[str, str] | None:
         return None if self.info.quantised else self._checkpoint.digests()
 
-    def digests(self) -> dict[str, str] | None:
+    def digests(self, layers: Collection[str]) -> dict[str, str] | None:
         """A fingerprint of each matrix in the checkpoint, or `None` if it is quantised."""
         return self._digests
 

@@ -17,13 +17,16 @@ from counterpoint.evaluation.bench.systems import (
     Timing,
     TransformersRuntime,
     method_of_peer,
+    prompt_tokens,
 )
 from counterpoint.methods import parse_method
+from counterpoint.models.gguf import is_gguf
+from counterpoint.prompts.builder import PromptBuilder
 from counterpoint.prompts.context import RequestContext
-from counterpoint.request import Request
+from counterpoint.request import Request, TokenPrompt
 
 WARM_UP_TOKENS = 8
-UNBATCHED_PEERS = ("guidance", "two-model", "prompt-lookup")
+UNBATCHED_PEERS = ("guidance", "two-model", "prompt-lookup", "llamacpp")
 UNTUNED = {"runner": "stock", "speculation": False, "quantization": None}
 
 
@@ -41,6 +44,8 @@ class BenchPlan:
     tokens: int
     batch: int
     peer_batch: int
+    builder: PromptBuilder | None = None
+    """Writes the prompts of the llamacpp peer, which has no tokenizer of its own."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,8 @@ class SystemResult:
     first_token_seconds: float
     peak_memory_bytes: int
     """Of the runtime's process, over all the systems that ran in it."""
+    import_memory_bytes: int | None
+    """For a GGUF model: how much of that the process had after its imports, before it loaded the model."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +115,8 @@ class _TimedSystem:
 
 def compare(config: RuntimeConfig, plan: BenchPlan) -> BenchReport:
     """Time the plan's methods and peers in turns, on the model of `config`."""
+    gguf = is_gguf(config.model)
+    _check_peers_read_model(plan.peers, gguf)
     methods = [_TimedSystem("counterpoint", method, "tuned", plan.batch) for method in plan.methods]
     peers = [system for peer in plan.peers for system in _peer_systems(peer, plan)]
     systems = [*methods, *peers]
@@ -116,10 +125,16 @@ def compare(config: RuntimeConfig, plan: BenchPlan) -> BenchReport:
         "stock": (CounterpointRuntime, replace(config, engine=config.engine | UNTUNED)),
         "transformers": (TransformersRuntime, config),
     }
+    if gguf:
+        from counterpoint.evaluation.bench.llamacpp_peer import LlamaCppRuntime
+
+        runtimes["llamacpp"] = (LlamaCppRuntime, config)
     with ExitStack() as stack:
-        processes, runners = {}, {}
+        processes, runners, imports = {}, {}, {}
         for name in dict.fromkeys(system.runtime for system in systems):
             processes[name] = stack.enter_context(closing(worker.RuntimeProcess()))
+            if gguf:
+                imports[name] = processes[name].call(worker.import_memory, [LlamaCppRuntime.__module__])
             runners[name] = processes[name].call(worker.load, *runtimes[name])
         _time_in_turns(systems, processes, plan)
         peaks = {name: process.call(worker.peak_memory) for name, process in processes.items()}
@@ -137,9 +152,17 @@ def compare(config: RuntimeConfig, plan: BenchPlan) -> BenchReport:
         batch=plan.batch,
         peer_batch=plan.peer_batch,
         tokens=plan.tokens,
-        systems=[_result(system, peaks[system.runtime]) for system in systems],
+        systems=[_result(system, peaks[system.runtime], imports.get(system.runtime)) for system in systems],
         comparisons=comparisons,
     )
+
+
+def _check_peers_read_model(peers: Sequence[str], gguf: bool) -> None:
+    for peer in peers:
+        if gguf and peer != "llamacpp":
+            raise InputError(f"The {peer} peer cannot read a GGUF model. Use --peer llamacpp.")
+        if peer == "llamacpp" and not gguf:
+            raise InputError("The llamacpp peer needs a GGUF model.")
 
 
 def _peer_systems(peer: str, plan: BenchPlan) -> list[_TimedSystem]:
@@ -151,7 +174,9 @@ def _peer_systems(peer: str, plan: BenchPlan) -> list[_TimedSystem]:
     if peer == "guidance" and not all(context.has_context for context in contexts):
         raise InputError("The guidance peer needs a context or a contrast_prompt in every row.")
     method = method_of_peer(peer, [parse_method(spec) for spec in plan.methods])
-    return [_TimedSystem(peer, str(method), "transformers", plan.peer_batch)]
+    return [
+        _TimedSystem(peer, str(method), "llamacpp" if peer == "llamacpp" else "transformers", plan.peer_batch)
+    ]
 
 
 def _time_in_turns(
@@ -159,6 +184,8 @@ def _time_in_turns(
 ) -> None:
     def time(system: _TimedSystem, requests: list[Request], tokens: int) -> Timing:
         process = processes[system.runtime]
+        if system.runtime == "llamacpp":
+            requests = [_tokenised(request, plan) for request in requests]
         return process.call(worker.time, system.name, system.method, requests, tokens, system.batch)
 
     for system in systems:
@@ -170,15 +197,22 @@ def _time_in_turns(
             system.timings.append(time(system, requests, plan.tokens))
 
 
-def _result(system: _TimedSystem, peak_memory: int) -> SystemResult:
+def _tokenised(request: Request, plan: BenchPlan) -> Request:
+    assert plan.builder is not None
+    prompt = TokenPrompt()
+    prompt.tokens = prompt_tokens(plan.builder, request, with_context=True)
+    return Request(prompt=prompt)
+
+
+def _result(system: _TimedSystem, peak_memory: int, import_memory: int | None) -> SystemResult:
     speed = sum(map(len, system.token_ids)) / sum(system.seconds)
     first_token = statistics.fmean(timing.first_token_seconds for timing in system.timings)
-    return SystemResult(system.name, system.method, speed, first_token, peak_memory)
+    return SystemResult(system.name, system.method, speed, first_token, peak_memory, import_memory)
 
 
 def _comparison(ours: _TimedSystem, peer: _TimedSystem, *, sampled: bool) -> SpeedComparison:
     ratios = list(map(truediv, peer.seconds, ours.seconds))
-    # transformers draws with other noise than ours.
+    # A peer draws with other noise than ours.
     alike = parse_method(ours.method) == parse_method(peer.method) and (
         peer.runtime == "stock" or not sampled
     )

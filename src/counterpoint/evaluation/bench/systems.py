@@ -46,7 +46,7 @@ class Timing:
 
 
 class Runtime(ABC):
-    """A loaded model in Counterpoint or in transformers, which can be timed."""
+    """A loaded model in Counterpoint or in a peer, which can be timed."""
 
     @abstractmethod
     def write(
@@ -116,7 +116,7 @@ class CounterpointRuntime(Runtime):
 
 
 def method_of_peer(peer: str, methods: Sequence[Method]) -> Method:
-    """Return what a transformers peer computes, with the options of the first such method being timed."""
+    """Return what a peer computes, with the options of the first such method being timed."""
     if peer == "guidance":
         alphas = [method.alpha for method in methods if isinstance(method, CAD)]
         return CAD(alpha=alphas[0] if alphas else 0.5)
@@ -129,6 +129,18 @@ def method_of_peer(peer: str, methods: Sequence[Method]) -> Method:
             window, temperature = method.amateur_window or "all", method.amateur_temperature or 1.0
             return replace(method, beta=None, amateur_window=window, amateur_temperature=temperature)
     raise InputError("The two-model peer needs an amateur. Add --method cd:amateur=MODEL.")
+
+
+def prompt_tokens(builder: PromptBuilder, request: Request, *, with_context: bool) -> list[int]:
+    """Return the tokens of a request's prompt, as a peer reads it."""
+    if request.prompt is not None:
+        text = request.prompt if with_context else request.contrast_prompt or ""
+    else:
+        source = RequestContext(request)
+        text = builder.write(
+            source, source.text() if with_context else "", request.chat_template_kwargs or {}
+        )
+    return builder.tokens(request, text)
 
 
 class TransformersRuntime(Runtime):
@@ -150,7 +162,7 @@ class TransformersRuntime(Runtime):
         self, system: str, method: str, requests: list[Request], tokens: int
     ) -> tuple[float, list[list[int]]]:
         """Call `generate` on one left-padded batch. See `Runtime.write`."""
-        prompts = [self._prompt(request, with_context=True) for request in requests]
+        prompts = [prompt_tokens(self._builder, request, with_context=True) for request in requests]
         longest = max(map(len, prompts))
         ids = self._tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts])
         mask = self._tensor([[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts])
@@ -175,7 +187,7 @@ class TransformersRuntime(Runtime):
         if peer == "prompt-lookup":
             settings["prompt_lookup_num_tokens"] = LOOKUP_TOKENS
         if isinstance(method, CAD):
-            bare = self._tensor([self._prompt(request, with_context=False)])
+            bare = self._tensor([prompt_tokens(self._builder, request, with_context=False)])
             settings |= {"guidance_scale": 1 + method.alpha, "negative_prompt_ids": bare}
         if isinstance(method, CD):
             if self._amateur is None:
@@ -187,15 +199,6 @@ class TransformersRuntime(Runtime):
 
     def _tensor(self, rows: list[list[int]]) -> Tensor:
         return torch.tensor(rows, device=self._model.device)
-
-    def _prompt(self, request: Request, *, with_context: bool) -> list[int]:
-        if request.prompt is not None:
-            text = request.prompt if with_context else request.contrast_prompt or ""
-        else:
-            source = RequestContext(request)
-            context = source.text() if with_context else ""
-            text = self._builder.write(source, context, request.chat_template_kwargs or {})
-        return self._builder.tokens(request, text)
 
 
 class _FirstTokenClock(StoppingCriteria):

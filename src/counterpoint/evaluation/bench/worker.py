@@ -3,9 +3,10 @@
 The functions at the end run in that process.
 """
 
+import importlib
 import multiprocessing
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
@@ -46,6 +47,13 @@ def load(kind: Callable[[RuntimeConfig], Runtime], config: RuntimeConfig) -> str
     global _runtime
     _runtime = kind(config)
     return _runtime.llm.runner.name if isinstance(_runtime, CounterpointRuntime) else None
+
+
+def import_memory(modules: Sequence[str]) -> int:
+    """Import the modules, and return the bytes that the process has before it loads a model."""
+    for module in modules:
+        importlib.import_module(module)
+    return int(psutil.Process().memory_info().rss)
 
 
 def time(*arguments: Any) -> Timing:

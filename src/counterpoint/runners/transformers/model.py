@@ -1,9 +1,10 @@
 """A transformers model made ready for the engine."""
 
 import os
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -75,34 +76,13 @@ class TransformersModel(RunnerModel):
         module = load_model(name, settings)
         return cls(module, tokenizer or load_tokenizer(name, settings), Origin(name, config.revision), config)
 
-    def load_second_model(self, name: str) -> "TransformersModel":
-        """Loads another model with this one's dtype and device, and checks that they share a vocabulary."""
-        # The paged runner takes the whole budget as its pool, so only the main model is on it.
-        runner = "auto" if self._config.runner == "paged" else self._config.runner
-        changes: dict[str, Any] = {"revision": None, "max_model_len": None, "runner": runner}
-        if self.origin is None:
-            changes |= {"dtype": self.module.dtype, "device": self.module.device}
-        config = self._config.model_copy(update=changes)
-        # The tokenizer first, so that a mismatch is refused before the weights are downloaded.
-        tokenizer = load_tokenizer(name, _load_settings(config))
-        vocabulary = tokenizer.get_vocab()
-        self.check_shares_vocabulary(name, vocabulary)
-        second = TransformersModel.load(name, tokenizer, config)
-        size = second.info.vocabulary_size
-        self.check_shares_vocabulary(
-            name, {token: index for token, index in vocabulary.items() if index < size}
-        )
-        if second.info.has_encoder != self.info.has_encoder:
-            raise InputError(f"Only one of {self.info.name} and {name} has an encoder. Use two alike.")
-        return second
-
     @property
     def has_early_exits(self) -> bool:
         """Whether the output head is as wide as the hidden states."""
         hidden_size = getattr(self.module.config.get_text_config(decoder=True), "hidden_size", 0)
         return getattr(self.module.get_output_embeddings(), "in_features", None) == hidden_size
 
-    def digests(self) -> dict[str, str] | None:
+    def digests(self, layers: Collection[str]) -> dict[str, str] | None:
         """A fingerprint of each matrix as it was loaded, or `None` if they are quantised or adapted."""
         return self._digests
 

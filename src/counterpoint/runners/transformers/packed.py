@@ -89,7 +89,7 @@ class PackedRunner(TransformersRunner):
     lends_caches = True
     forks_freely = True
 
-    def new_cache(self, source: Sequence[int] = ()) -> Cache:
+    def new_cache(self, source: Sequence[int] = (), variant: Variant = None) -> Cache:
         """Return an empty cache. No packed model has an encoder, so `source` is unused."""
         return SegmentedCache(self)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from counterpoint.runners.base import Variant
 from counterpoint.runners.transformers.packed import FusedRunner, PackedBatch, on_device
 from counterpoint.runners.transformers.paged_attention import Queries, flash_kernel, paged_attention
 from counterpoint.runners.transformers.paged_cache import (
@@ -73,7 +74,7 @@ class PagedRunner(FusedRunner):
         super().finish_self_test()
         self._pool, self._graphs, self._graph_memory = None, {}, None
 
-    def new_cache(self, source: Sequence[int] = ()) -> PagedCache:
+    def new_cache(self, source: Sequence[int] = (), variant: Variant = None) -> PagedCache:
         """Return an empty cache. The first call allocates the pool, now that the budget is known."""
         return PagedCache(self, self._pool or self._allocate(int(self.budget.limit) // self.cache_bytes(1)))
 

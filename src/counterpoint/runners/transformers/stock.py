@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicLayer, PreTrainedModel
 
-from counterpoint.runners.base import Cache, Feed, Output, Runner
+from counterpoint.runners.base import Cache, Feed, Output, Runner, Variant
 from counterpoint.runners.transformers.adapter import variant_applied
 from counterpoint.runners.transformers.base import TransformersRunner
 
@@ -81,7 +81,7 @@ class StockRunner(TransformersRunner):
         self._arguments = inspect.signature(module.forward).parameters
         self._cache_argument = next((name for name in CACHE_ARGUMENTS if name in self._arguments), "cache")
 
-    def new_cache(self, source: Sequence[int] = ()) -> StockCache:
+    def new_cache(self, source: Sequence[int] = (), variant: Variant = None) -> StockCache:
         """Return an empty cache. `source` is encoded at the first feed."""
         return StockCache(self, source)
 
