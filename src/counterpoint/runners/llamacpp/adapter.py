@@ -90,7 +90,8 @@ def load_lora(weights: Weights, layout: MatrixLayout, factors: Mapping[str, Fact
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
-        lora = llama_cpp.llama_adapter_lora_init(weights.pointer, os.fsencode(path))
+        with weights.lock:
+            lora = llama_cpp.llama_adapter_lora_init(weights.pointer, os.fsencode(path))
     if not lora:
         raise _does_not_fit(label, take_error())
     return lora

@@ -42,9 +42,9 @@ class Context:
 
     def __init__(self, weights: Weights, capacity: Capacity, threads: int, adapter: Any = None) -> None:
         self._weights = weights
-        self._pointer = llama_cpp.llama_init_from_model(
-            weights.pointer, _settings(weights, capacity, threads)
-        )
+        settings = _settings(weights, capacity, threads)
+        with weights.lock:
+            self._pointer = llama_cpp.llama_init_from_model(weights.pointer, settings)
         if not self._pointer:
             raise MemoryError(take_error())
         self._batch = llama_cpp.llama_batch_init(BATCH_TOKENS, 0, 1)
@@ -104,7 +104,8 @@ class Context:
             counts[index], sequences[index][0] = 1, row.sequence
             outputs[index] = hidden or row.wants_logits
         llama_cpp.llama_set_embeddings(self._pointer, hidden)
-        status = llama_cpp.llama_decode(self._pointer, batch)
+        with self._weights.lock:
+            status = llama_cpp.llama_decode(self._pointer, batch)
         if status:
             cause = "its cache is full" if status == 1 else take_error()
             raise RuntimeError(f"llama.cpp refused a pass: {cause}")

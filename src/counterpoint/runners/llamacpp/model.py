@@ -89,7 +89,12 @@ class GgufModel(RunnerModel):
     def load_adapter(self, folder: Path, record: AdapterRecord) -> Pool:
         """Converts the adapter, and returns a pool whose passes apply it."""
         lora = load_lora(self._weights, self._layout, read_factors(folder, record), folder)
-        return Pool(self._weights, self._threads, lora)
+        pool = Pool(self._weights, self._threads, lora)
+        try:
+            pool.open()
+        except MemoryError as error:
+            raise InputError(f"The adapter {folder} does not fit in memory: {error}.") from None
+        return pool
 
     def without_served_adapter(self) -> NoReturn:
         """Always raises, because a GGUF model is never a PEFT adapter."""
@@ -125,7 +130,7 @@ def _describe(name: str, weights: Weights, tokenizer: GgufTokenizer, max_model_l
         model_type=weights.architecture,
         layers=weights.layers,
         window=lowered_window(name, weights.window or None, max_model_len),
-        vocabulary_size=len(tokenizer),
+        vocabulary_size=tokenizer.vocabulary_size,
         embedding_rows=weights.tokens,
         eos=tokenizer.end_tokens,
         quantised=weights.is_quantised,

@@ -12,7 +12,8 @@ from counterpoint.runners.llamacpp.weights import Weights
 
 # llama.cpp rounds a cache's size up to a multiple of this.
 TOKEN_STEP = 256
-GROWTH = 1.5
+GROWTH = 1.25
+ROOM_FOR_ANSWER = 192
 FIRST_SEQUENCES = 4
 # A context of more tokens than this is made smaller once three quarters of it are idle.
 WORTH_SHRINKING = 8192
@@ -59,7 +60,7 @@ class Pool:
         """Promise room for more tokens, and return whether there is any. Spare room ends at `limit`."""
         needed, size = self.tokens + count, self._capacity.tokens
         if needed > size or (size > WORTH_SHRINKING and 4 * needed < size):
-            roomy = max(needed + TOKEN_STEP // 2, GROWTH * min(size, needed))
+            roomy = max(needed + ROOM_FOR_ANSWER, GROWTH * min(size, needed))
             wanted = max(min(roomy, limit), needed, self._least_tokens)
             capacity = Capacity(math.ceil(wanted / TOKEN_STEP) * TOKEN_STEP, self._capacity.sequences)
             if not self._resize(capacity) and needed > size:

@@ -42,6 +42,7 @@ class GgufTokenizer(PreTrainedTokenizerFast):
         while kinds and kinds[-1] & llama_cpp.LLAMA_TOKEN_ATTR_UNUSED:
             kinds.pop()  # the output head's padding
         self._kinds = kinds
+        self.vocabulary_size = len(kinds)
         self._adds_space = self.token_bytes(self._split("a")).startswith(b" ")
         super().__init__(  # type: ignore[no-untyped-call]
             tokenizer_object=self._decoding_tokenizer(name),
@@ -66,6 +67,8 @@ class GgufTokenizer(PreTrainedTokenizerFast):
         """Return the exact bytes that these tokens stand for."""
         pieces = []
         for token in tokens:
+            if not 0 <= token < self._weights.tokens:  # llama.cpp would abort
+                raise InputError(f"There is no token {token}.")
             size = -llama_cpp.llama_token_to_piece(self._vocabulary, token, None, 0, 0, True)
             buffer = ctypes.create_string_buffer(size)
             llama_cpp.llama_token_to_piece(self._vocabulary, token, buffer, size, 0, True)
@@ -172,7 +175,7 @@ class _GrammarTokenizer:
     def __init__(self, tokenizer: GgufTokenizer, eos: int) -> None:
         self._tokenizer = tokenizer
         self.eos_token_id, self.bos_token_id = eos, None
-        self.tokens = [tokenizer.token_bytes([token]) for token in range(len(tokenizer))]
+        self.tokens = [tokenizer.token_bytes([token]) for token in range(tokenizer.vocabulary_size)]
         self.special_token_ids = [
             token
             for token, added in tokenizer.added_tokens_decoder.items()

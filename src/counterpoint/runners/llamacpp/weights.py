@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -59,6 +60,8 @@ class Weights:
         if not self.pointer:
             raise InputError(take_error())
         free_with(self, llama_cpp.llama_model_free, self.pointer)
+        self.lock = threading.Lock()
+        """Held to add an adapter, and for whatever builds a graph, which reads the model's list of them."""
         self.vocabulary = llama_cpp.llama_model_get_vocab(self.pointer)
         self.uses_gpu: bool = gpu_layers != 0 and llama_cpp.llama_supports_gpu_offload()
         self.architecture = self.metadata("general.architecture") or ""
