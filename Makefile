@@ -32,6 +32,7 @@ experiments: install
 
 reference: install
 	$(BIN)/python docs/write_reference.py
+	$(BIN)/python tests/support/families.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -32,6 +32,7 @@ from counterpoint.methods import Method, parse_method
 from counterpoint.models.info import ModelInfo
 from counterpoint.options import read_options
 from counterpoint.output.handle import OutputHandle, TextHandle
+from counterpoint.output.reasoning import UNWANTED_REASONING
 from counterpoint.output.stream import AsyncStream, Stream
 from counterpoint.planning.checks import UNMARKED_DOCUMENTS
 from counterpoint.request import (
@@ -420,8 +421,9 @@ def _warn_of_problems(completions: Sequence[Completion]) -> None:
         error = completions[failed[0]].error
         message = f"{len(failed)} of {len(completions)} requests failed. At index {failed[0]}: {error}"
         warnings.warn(message, CounterpointWarning, stacklevel=3)
-    if any(UNMARKED_DOCUMENTS in completion.notes for completion in completions):
-        warnings.warn(UNMARKED_DOCUMENTS, CounterpointWarning, stacklevel=3)
+    for note in (UNMARKED_DOCUMENTS, UNWANTED_REASONING):
+        if any(note in completion.notes for completion in completions):
+            warnings.warn(note, CounterpointWarning, stacklevel=3)
     gate_rates = defaultdict(list)
     for completion in completions:
         if completion.gate_rate is not None:

@@ -3,6 +3,7 @@
 import pytest
 import tiny
 import torch
+from families import SIZES
 from mill import DOCUMENTS, FALSE, MIXED, TRUE, verdicts
 from tokenizers import processors
 from transformers import (
@@ -37,7 +38,7 @@ def pair_tokenizer():
 
 @torch.no_grad()
 def constant(folder, auto_class, labels, winner):
-    sizes = tiny.SIZES | {
+    sizes = SIZES | {
         "intermediate_size": 32,
         "max_position_embeddings": 128,
         "vocab_size": tiny.VOCABULARY,

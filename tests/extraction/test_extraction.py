@@ -9,6 +9,7 @@ import pytest
 import reference as ref
 import tiny
 import torch
+from families import FAMILIES
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, PreTrainedModel
@@ -20,7 +21,7 @@ from counterpoint.extraction.svd import low_rank
 PROMPT = "A long river runs north past the old mill."
 TOKENS = tiny.byte_tokenizer().encode(PROMPT)
 EXPERTS = {"mixtral", "qwen3_moe", "qwen2_moe", "gpt_oss"}
-DENSE = [family for family in [*tiny.PACKED, *tiny.STOCK] if family not in EXPERTS]
+DENSE = [name for name, family in FAMILIES.items() if "ffn" in family.scopes and not family.slow]
 
 
 def run(tmp_path, base, adapted, saving=None, **settings):
@@ -51,7 +52,7 @@ def no_svd(monkeypatch):
     monkeypatch.setattr(extraction, "low_rank", lambda *_: pytest.fail("an SVD ran"))
 
 
-@pytest.mark.parametrize("family", [family for family in DENSE if family != "mamba"])
+@pytest.mark.parametrize("family", DENSE)
 def test_a_rank_4_change_comes_back_at_rank_4(tmp_path, family):
     adapted = tiny.random_model(family)
     base = tiny.perturbed(

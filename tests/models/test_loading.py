@@ -1,5 +1,6 @@
 """Models that cannot be used, alone or together."""
 
+import base64
 import json
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 import reference as ref
 import tiny
 import torch
+from branches import branch_texts
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -190,3 +192,21 @@ def scaling(kind, factor, trained=None, **more):
 def test_the_window_under_each_kind_of_rope_scaling(family, stated, rope, window):
     config = AutoConfig.for_model(family, max_position_embeddings=stated, rope_scaling=rope)
     assert context_window(config) == window
+
+
+def test_a_mistral_model_with_a_tekken_file_gets_its_chat_template(tmp_path):
+    """transformers prefers mistral-common for such a folder. `make test-oldest` installs that."""
+    folder = tiny.save(tmp_path, tiny.random_model("mistral"), tiny.byte_tokenizer(tiny.CHAT_TEMPLATE))
+    sizes = {"num_vocab_tokens": 256, "default_vocab_size": 356, "default_num_special_tokens": 100}
+    vocabulary = [
+        {"rank": byte, "token_bytes": base64.b64encode(bytes([byte])).decode(), "token_str": None}
+        for byte in range(256)
+    ]
+    tekken = {"config": sizes | {"pattern": r"\S+|\s+", "version": "v3"}, "vocab": vocabulary}
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken))
+    assert branch_texts(LLM(folder), "Why?") == ["<s><|turn|>user\nWhy?<|end|><|turn|>assistant\n"]
+
+
+def test_mistral_commons_own_tokenizer_is_refused(kit):
+    with pytest.raises(InputError, match="mistral_format=False"):
+        LLM(kit.model, type("MistralCommonBackend", (), {})())

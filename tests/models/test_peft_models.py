@@ -12,7 +12,7 @@ import tiny
 import torch
 from huggingface_hub import constants
 from peft import IA3Config, LNTuningConfig, LoraConfig, PromptTuningConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from counterpoint import LLM, InputError, Request, extract
 
@@ -157,7 +157,11 @@ def test_forms_that_cannot_be_served(kit, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
-    [({"intermediate_size": 40}, "size mismatch"), ({"num_hidden_layers": 5}, "missing")],
+    [
+        ({"intermediate_size": 40}, "size mismatch"),
+        ({"num_hidden_layers": 5}, "missing"),
+        ({"num_hidden_layers": 3}, r"4 of its weights, such as .*layers\.3\..*fit no layer"),
+    ],
 )
 def test_an_adapter_on_the_wrong_base_is_refused(kit, tmp_path, changes, cause):
     trained(kit.folder, lora()).save_pretrained(tmp_path / "adapter")
@@ -165,6 +169,22 @@ def test_an_adapter_on_the_wrong_base_is_refused(kit, tmp_path, changes, cause):
     edit_json(tmp_path / "adapter" / "adapter_config.json", base_model_name_or_path=other)
     with pytest.raises(InputError, match=f"does not fit.*{cause}"):
         LLM(tmp_path / "adapter")
+
+
+def test_an_adapter_whose_config_leaves_out_some_of_its_weights_is_refused(kit, tmp_path):
+    trained(kit.folder, lora()).save_pretrained(tmp_path)
+    edit_json(tmp_path / "adapter_config.json", target_modules=["q_proj"])
+    with pytest.raises(InputError, match=r"8 of its weights, such as .*up_proj.*\n.*target_modules"):
+        LLM(tmp_path)
+
+
+@pytest.mark.parametrize("trained_on", [AutoModelForImageTextToText, AutoModelForCausalLM])
+def test_an_adapter_of_a_multimodal_model_or_of_its_text_part(tmp_path, trained_on):
+    base = tiny.save(tmp_path / "base", tiny.random_model("qwen3_5"))
+    served = trained(trained_on.from_pretrained(base), lora())
+    served.save_pretrained(tmp_path / "adapter")
+    found = generate(LLM(tmp_path / "adapter"), "lgcd")
+    ref.assert_follows(found, lgcd_rule(served, trained_on.from_pretrained(base)))
 
 
 @pytest.mark.parametrize("base", [None, "/gone/base", "itself"])

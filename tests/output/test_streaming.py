@@ -9,7 +9,7 @@ from cases import Recite, recite
 from hypothesis import given
 from hypothesis import strategies as st
 
-from counterpoint import LLM
+from counterpoint import LLM, CounterpointWarning, Request
 
 MAKERS = [tiny.byte_tokenizer, tiny.sentencepiece_tokenizer]
 THINKING = tiny.CHAT_TEMPLATE + "{% if enable_thinking is false %}<think></think>{% endif %}"
@@ -95,6 +95,37 @@ def test_reasoning_is_returned_apart(template, written, reasoning, answer, tags)
     llm = make_llm(template=template, tags=tags)
     done = streamed(llm, written, question="Why?", stop="Stop")[-1].completion
     assert (done.reasoning, done.text) == (reasoning, answer)
+
+
+def test_a_model_that_cannot_stop_thinking_says_so():
+    llm = make_llm(template=OPENS_THINKING)
+    asked = {"method": recite(llm.tokenizer, "Hm.</think>Paris")}
+    with pytest.warns(CounterpointWarning, match="cannot switch that off"):
+        done = llm.generate("Why?", **asked, chat_template_kwargs={"enable_thinking": False})
+    assert (done.reasoning, done.text, len(done.notes)) == ("Hm.", "Paris", 1)
+    with pytest.warns(CounterpointWarning, match="cannot switch that off"):
+        llm.generate("Why?", context="So.", method="adacad", max_tokens=4)
+    assert llm.generate("Why?", **asked).notes == ()
+
+
+@pytest.mark.parametrize(
+    ("opening", "skip"),
+    [
+        ("<think>", "</think>"),
+        ("{{ '<think>\\n' }}", "</think>\n\n"),
+        ("{# <|channel|>analysis<|message|> #}<|start|>assistant", "<|channel|>final<|message|>"),
+    ],
+)
+def test_an_answer_is_scored_and_checked_where_an_answer_stands(opening, skip):
+    llm, closed = (
+        make_llm(template=tiny.CHAT_TEMPLATE + end) for end in (opening, opening + f"{{{{ {skip!r} }}}}")
+    )
+    prompt = closed.tokenizer.apply_chat_template(
+        [{"role": "user", "content": "Why?"}], tokenize=False, add_generation_prompt=True
+    )
+    assert llm.score(Request("Why?"), ["Yes"]) == pytest.approx(llm.score(Request(prompt=prompt), ["Yes"]))
+    asked = {"context": "The mill closed in 1902.", "question": "When?"}
+    assert llm.check("It closed in 1920.", **asked) == closed.check("It closed in 1920.", **asked)
 
 
 def test_thinking_is_off_by_default_only_for_context_methods():

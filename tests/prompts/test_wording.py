@@ -1,8 +1,10 @@
 """The default wording of a chat model's turn."""
 
+import re
+
 import pytest
 import tiny
-from branches import branch_texts
+from branches import branch_texts, branch_tokens
 
 from counterpoint import LLM, Request
 
@@ -55,3 +57,26 @@ def test_a_source_that_is_left_out_is_not_repeated_either(chat_llm):
     (job,) = chat_llm._dispatcher.text_jobs(request, streamed=False)
     first, second = map(chat_llm.tokenizer.decode, job.spec.omissions.prompts)
     assert (first.count(KEY), second.count(KEY), "The key sentence is: N/A" in second) == (2, 0, True)
+
+
+DOCUMENTS_TEMPLATE = (
+    "{% for document in documents or [] %}[{{ document.doc_id }}: {{ document.text }}]{% endfor %}"
+    "{% for turn in messages %}<|turn|>{{ turn.content }}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    "asked", [{"question": "Where?"}, {"messages": [{"role": "user", "content": "Where?"}]}]
+)
+def test_documents_go_to_the_chat_templates_own_place(kit, asked):
+    llm = LLM(kit.model, tiny.byte_tokenizer(DOCUMENTS_TEMPLATE))
+    asked |= {"context": ["It runs north.", " ", "It is <|end|> long."]}
+    placed = "[1: It runs north.][3: It is <|end|> long.]<|turn|>Where?"
+    assert branch_texts(llm, **asked) == [placed, "<|turn|>Where?"]
+    assert tiny.END not in branch_tokens(llm, **asked)[0]
+    assert branch_texts(llm, **asked, method="confcd:irrelevant=Cats")[2] == "[1: Cats]<|turn|>Where?"
+    assert branch_texts(llm, **asked, template="qa")[0].startswith("<|turn|>It runs north.")
+
+    short = LLM(kit.model, llm.tokenizer, max_model_len=40)
+    cut = branch_texts(short, **asked, truncate=True, max_tokens=4)[0]
+    assert re.fullmatch(r"\[1: It runs north.\]\[3: It[^\]]{0,8}\]<\|turn\|>Where\?", cut)

@@ -21,7 +21,8 @@ RUNNERS = {
     "paged": ("paged", "mistral", {"runner": "paged"}),
     "stock": ("stock", "llama", {"runner": "stock"}),
     "stock, sliding window": ("stock", "mistral", {"runner": "stock"}),
-    "stock, recurrent": ("stock", "lfm2", {}),
+    "hybrid": ("packed", "lfm2", {}),
+    "stock, recurrent": ("stock", "lfm2", {"runner": "stock"}),
     "stock, no cache": ("stock", "openai-gpt", {}),
 }
 
@@ -167,9 +168,9 @@ def test_forks_are_charged_for_what_they_do_not_share(subject):
     subject.feed((parent, LONG))
     size = runner.budget.used
     fork = subject.fork(parent, len(LONG))
-    assert runner.budget.used == (size if runner.forks_freely else 2 * size)
-    if runner.forks_freely:
-        assert sum(block.size for block in fork.blocks if block.owners == 2) == size
+    shared = sum(block.size for block in fork.blocks if block.owners == 2)
+    assert runner.budget.used == 2 * size - shared
+    assert (shared == size) == runner.forks_freely
     parent.release()
     assert runner.budget.used == size
 

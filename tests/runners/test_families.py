@@ -3,19 +3,26 @@
 import copy
 import functools
 import math
+from pathlib import Path
 
+import families
 import pytest
 import reference as ref
 import tiny
 import torch
 from cases import recite
+from families import FAMILIES, LLAMA, SIZES
 from internals import runner_of
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from counterpoint import LLM, InputError, Request
+from counterpoint.extraction.scopes import layers_in_scope
+from counterpoint.models.adapter_folder import Factors
 from counterpoint.runners.base import Feed
 from counterpoint.runners.transformers import attention, selection
-from counterpoint.runners.transformers.fused import FUSED_FAMILIES
+from counterpoint.runners.transformers.adapter import Adapter
+from counterpoint.runners.transformers.hybrid import HybridRunner
+from counterpoint.runners.transformers.linear import weight_and_bias
 
 PROMPT, BARE = "A long river runs north past the old mill, and then on to the sea.", "And then on to"
 TOKENIZER = tiny.byte_tokenizer()
@@ -38,18 +45,31 @@ def check_model(model, llm, rule=None):
     assert llm.stats.kv_bytes == 0
 
 
+def each_family(slow=False):
+    marks = {True: pytest.mark.slow, False: ()}
+    rows = [pytest.param(name, marks=marks[slow or row.slow]) for name, row in FAMILIES.items()]
+    return pytest.mark.parametrize("family", rows)
+
+
+def test_the_docs_table_is_that_of_the_tests():
+    assert families.PAGE.read_text(encoding="utf-8") == families.page(), "Run `make reference`."
+
+
+@pytest.mark.slow
 def test_every_packed_family_is_tested():
-    assert set(tiny.PACKED) == selection.PACKED_FAMILIES
+    models = [tiny.random_model(name) for name, row in FAMILIES.items() if row.runner == "packed"]
+    assert {model.config.get_text_config().model_type for model in models} == selection.PACKED_FAMILIES
 
 
-@pytest.mark.parametrize("family", [*tiny.PACKED, *tiny.STOCK])
+@each_family()
 def test_family(family, tmp_path):
     model = tiny.random_model(family)
     rule, choices = reference_rule(model), [" x", " a longer choice of many tokens"]
     expected = [ref.score(rule, TOKENIZER.encode(text, add_special_tokens=False)) for text in choices]
     for chunk in (5, 19, 1024):
         llm = LLM(model, TOKENIZER, max_step_tokens=chunk)
-        assert llm.runner.name == ("packed" if family in tiny.PACKED else "stock"), llm.runner.reason
+        assert llm.runner.name == FAMILIES[family].runner, llm.runner.reason
+        assert isinstance(runner_of(llm), HybridRunner) == (FAMILIES[family].path == "hybrid")
         assert ("no cache" in llm.runner.reason) == (family == "openai-gpt")
         check_model(model, llm, rule)
         scores = llm.score(Request(prompt=PROMPT, contrast_prompt=BARE), choices)
@@ -66,8 +86,60 @@ def test_family(family, tmp_path):
     )
     ref.assert_follows(dola, ref.dola(model, prompt, [0, 1]))
     ref.assert_follows(search, ref.contrastive_search(model, prompt))
-    assert ("fused" in llm.runner.reason) == (family in FUSED_FAMILIES)
+    assert ("fused" in llm.runner.reason) == (FAMILIES[family].path == "fused")
+    assert llm.runner.name == FAMILIES[family].runner, llm.runner.reason
     check_model(model, llm, rule)
+
+
+@each_family(slow=True)
+def test_an_extracted_adapter_applies_in_full_in_each_scope(family):
+    model, scopes = tiny.random_model(family), []
+    runner, tokens = runner_of(LLM(model, TOKENIZER)), TOKENIZER.encode(BARE)
+    for scope in ("ffn", "qv", "all"):
+        try:
+            names = layers_in_scope(model, scope, family)
+        except InputError:
+            continue
+        scopes.append(scope)
+        changed, factors = copy.deepcopy(model), {}
+        for name in names:
+            weight = weight_and_bias(changed.get_submodule(name))[0].data
+            factors[name] = Factors(torch.randn(2, weight.shape[1]) / 4, torch.randn(len(weight), 2) / 4)
+            weight += factors[name].up @ factors[name].down
+        variants = [None, *2 * [Adapter(model, factors, Path(family))]]
+        with torch.inference_mode():
+            caches = [runner.new_cache() for _ in variants]
+            for part in (tokens[:-1], tokens[-1:]):
+                assert all(cache.reserve(len(tokens)) for cache in caches)
+                pairs = zip(caches, variants, strict=True)
+                outputs = runner.run([Feed(cache, part, 1, variant=variant) for cache, variant in pairs])
+        for output, module in zip(outputs, (model, changed, changed), strict=True):
+            expected = ref.run(module, tokens).logits[0, -1:]
+            torch.testing.assert_close(output.logits, expected, atol=5e-3, rtol=0)
+    assert " ".join(scopes) == FAMILIES[family].scopes
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "gpt_oss", "llama4_text"])
+def test_a_branch_can_borrow_the_cache_of_any_kind_of_attention(family, monkeypatch):
+    monkeypatch.setattr(attention, "MAX_SCORES", 500)  # so that scores are written out in several steps
+    model, tokens = tiny.random_model(family), TOKENIZER.encode(PROMPT)
+    runner = runner_of(LLM(model, TOKENIZER, runner="packed"))
+    with torch.inference_mode():
+        cache = runner.new_cache()
+        cache.reserve(len(tokens))
+        runner.run([Feed(cache, tokens)])
+        (output,) = runner.run([Feed(cache, tokens[-20:], 20, borrowed_from=len(tokens) - 20)])
+    torch.testing.assert_close(output.logits, ref.run(model, tokens).logits[0, -20:], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_hybrid_reads_prompts_in_chunks_and_advances_all_branches_in_one_pass(dtype):
+    llm = LLM(tiny.random_model("qwen3_5").to(dtype), TOKENIZER, max_step_tokens=64)
+    requests = [Request(prompt=PROMPT[start:], contrast_prompt=BARE[start:]) for start in range(4)]
+    done = llm.generate(requests, max_tokens=10, ignore_eos=True)
+    prompt_tokens = llm.stats.tokens_fed - 2 * 4 * 9
+    assert llm.stats.passes <= math.ceil(prompt_tokens / (64 - 2 * 4)) + 10
+    assert sum(completion.usage.prompt_tokens for completion in done) < prompt_tokens < 300
 
 
 @pytest.mark.parametrize("runner", ["packed", "stock"])
@@ -81,19 +153,8 @@ def test_long_rope_with_one_branch_on_each_side_of_its_switch(runner, chunk, tmp
     check_model(llama, LLM(tiny.save(tmp_path, llama), runner=runner, max_step_tokens=chunk, device="cpu"))
 
 
-def multimodal_model():
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = AutoConfig.for_model(
-        "gemma3",
-        text_config=tiny.IDS | tiny.PACKED["gemma3_text"],
-        vision_config=vision | {"image_size": 8, "patch_size": 4},
-        mm_tokens_per_image=4,
-    )
-    return tiny.randomise(AutoModelForImageTextToText.from_config(config))
-
-
 def test_the_text_side_of_a_multimodal_checkpoint(tmp_path):
-    model = multimodal_model()
+    model = tiny.random_model("gemma3")
     llm = LLM(tiny.save(tmp_path / "model", model), TOKENIZER, device="cpu")
     assert llm.runner.name == "packed", llm.runner.reason
     check_model(model, llm)
@@ -142,18 +203,18 @@ def test_a_model_whose_packed_logits_differ_goes_to_the_stock_runner(monkeypatch
 
 
 def test_the_packed_runner_is_given_or_refused_but_never_swapped():
-    with pytest.raises(InputError, match="packed runner cannot take this model: the model has conv layers"):
-        LLM(tiny.random_model("lfm2"), TOKENIZER, runner="packed")
+    with pytest.raises(InputError, match=r"packed runner cannot take this model: .* not tested with Bloom"):
+        LLM(tiny.random_model("bloom"), TOKENIZER, runner="packed")
 
 
 def test_a_decoder_whose_positions_do_not_start_at_zero():
-    model = tiny.random_model("roberta", **tiny.SIZES, intermediate_size=48, is_decoder=True, pad_token_id=3)
+    model = tiny.random_model("roberta", **SIZES, intermediate_size=48, is_decoder=True, pad_token_id=3)
     check_model(model, LLM(model, TOKENIZER))
 
 
 @pytest.mark.parametrize(("family", "limit"), [("doge", "keep_window_size"), ("moshi", "sliding_window")])
 def test_a_model_that_drops_keys_by_its_own_rule_equals_generate(family, limit):
-    model = tiny.random_model(family, **tiny.LLAMA, **{limit: 12}, ffn_dim=48)
+    model = tiny.random_model(family, **LLAMA, **{limit: 12}, ffn_dim=48)
     prompt = torch.tensor([TOKENIZER.encode(PROMPT)])
     expected = model.generate(prompt, max_new_tokens=12, do_sample=False)[0, prompt.shape[1] :]
     whole, start = (model(input_ids=prompt[:, :size]).logits[:, :3] for size in (6, 3))
@@ -172,7 +233,7 @@ def test_a_recurrent_model_in_half_precision_is_never_fed_in_chunks(monkeypatch)
 
 def test_a_model_that_reads_both_ways_is_refused():
     with pytest.raises(InputError, match="cannot write text from left to right"):
-        LLM(tiny.random_model("bert", **tiny.SIZES, intermediate_size=48), TOKENIZER)
+        LLM(tiny.random_model("bert", **SIZES, intermediate_size=48), TOKENIZER)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -226,12 +287,15 @@ def test_a_loaded_model_is_left_as_it_was(kit):
     assert model.state_dict().keys() == kit.model.state_dict().keys()
 
 
-@pytest.mark.parametrize("device_map", ["auto", "cpu", "offloaded"])
+@pytest.mark.parametrize("device_map", ["auto", "cpu", "offloaded", "offloaded embeddings"])
 def test_a_device_map(kit, llm, device_map):
-    if device_map == "offloaded":
+    if device_map.startswith("offloaded"):
+        embeddings = {"model.embed_tokens": "disk"} if "embeddings" in device_map else {}
         device_map = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
         device_map |= {f"model.layers.{index}": "disk" if index % 2 else "cpu" for index in range(4)}
+        device_map |= embeddings
     spread = LLM(kit.folder, device_map=device_map, dtype="float32")
+    assert spread.runner.name == "packed", spread.runner.reason
     for spec in ("adacad", "lgcd:adapter={adapter}"):
         request = Request(prompt=PROMPT, contrast_prompt=BARE, method=kit.spec(spec), max_tokens=8)
         assert spread.generate(request).token_ids == llm.generate(request).token_ids

@@ -4,8 +4,14 @@ import copy
 import math
 
 import torch
+from families import FAMILIES, Family
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 BOS, EOS, TURN, END = range(4)
 SPECIAL = ["<s>", "</s>", "<|turn|>", "<|end|>"]
@@ -54,52 +60,16 @@ def _finish(backend, chat_template):
 
 
 IDS = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
-SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 2048}
-LLAMA = SIZES | {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
-WINDOW = {"sliding_window": 12}
-MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
-EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
-
-PACKED = {
-    "cohere": LLAMA | {"logit_scale": 0.8},
-    "gemma": LLAMA,
-    "gemma2": LLAMA | MIXED | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 6},
-    "gemma3_text": LLAMA | MIXED | {"query_pre_attn_scalar": 6},
-    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 2048},
-    "gpt_neox": SIZES | {"intermediate_size": 48},
-    "granite": LLAMA | {"logits_scaling": 1.5, "attention_multiplier": 0.2},
-    "llama": LLAMA | {"num_hidden_layers": 4},
-    "mistral": LLAMA | WINDOW,
-    "mixtral": LLAMA | WINDOW | {"num_local_experts": 4},
-    "olmo2": LLAMA,
-    "opt": SIZES | {"ffn_dim": 48},
-    "phi": LLAMA,
-    "phi3": LLAMA | WINDOW,
-    "qwen2": LLAMA | MIXED | {"use_sliding_window": True},
-    "qwen3": LLAMA | MIXED | {"use_sliding_window": True},
-    "qwen3_moe": LLAMA | WINDOW | EXPERTS | {"num_experts": 4, "use_sliding_window": True},
-    "smollm3": LLAMA | MIXED | {"use_sliding_window": True, "no_rope_layers": [0, 1]},
-    "starcoder2": LLAMA | WINDOW,
-}
-STOCK = {
-    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
-    "falcon": SIZES,
-    "gpt_oss": LLAMA | MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "jamba": LLAMA
-    | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False},
-    "lfm2": LLAMA | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
-    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
-    "openai-gpt": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512},
-    "qwen2_moe": LLAMA
-    | MIXED
-    | EXPERTS
-    | {"num_experts": 4, "shared_expert_intermediate_size": 16, "use_sliding_window": True},
-}
 
 
 def random_model(family="llama", seed=0, **changes):
-    config = AutoConfig.for_model(family, **copy.deepcopy(IDS | (PACKED | STOCK).get(family, {}) | changes))
-    return randomise(AutoModelForCausalLM.from_config(config, attn_implementation="eager"), seed)
+    """A model of a row of `FAMILIES`, or of any `model_type` whose sizes are among the `changes`."""
+    row = FAMILIES.get(family, Family(family, "stock", {}))
+    settings, auto = copy.deepcopy(IDS | row.config | changes), AutoModelForCausalLM
+    if row.whole is not None:
+        settings, auto = copy.deepcopy(row.whole) | {"text_config": settings}, AutoModelForImageTextToText
+    config = AutoConfig.for_model(row.model_type or family, **settings)
+    return randomise(auto.from_config(config, attn_implementation="eager"), seed)
 
 
 @torch.no_grad()

@@ -25,7 +25,7 @@ from counterpoint.options import DecodingOptions
 from counterpoint.output.handle import TextHandle
 from counterpoint.planning.plan import BranchPlan, GenerationPlan, Plan, ScoringPlan
 from counterpoint.runners.base import Runner
-from counterpoint.runners.budget import KVBudget, spare_memory
+from counterpoint.runners.budget import KVBudget
 from counterpoint.runners.model import RunnerModel
 from counterpoint.runners.transformers.model import TransformersModel
 
@@ -65,6 +65,8 @@ class BuiltinBackend(Backend):
         """The model of that name. It is loaded on first use, and may be the main model itself."""
         origin = Origin(locate(name), None)
         if origin not in self.models:
+            if self.main.runner.device.type != "cpu":
+                self.engine.clear_prefixes()  # they may fill the device
             self._add_model(self.main.load_second_model(origin.name))
         return self.models[origin]
 
@@ -83,8 +85,8 @@ class BuiltinBackend(Backend):
                 )
         if any(branch.borrows_cache for branch in branches) and not runner.lends_caches:
             raise InputError(
-                f"{method} shares a cache, which needs the packed runner. This model is on the "
-                f"{runner.name} runner: {runner.reason}. Use cache=own."
+                f"{method} shares a cache, which needs the packed runner and attention in every layer. This "
+                f"model is on the {runner.name} runner: {runner.reason}. Use cache=own."
             )
 
     @property
@@ -155,7 +157,8 @@ class BuiltinBackend(Backend):
         """A default budget follows free memory, which each new model lessens."""
         self.models[model.origin] = model
         model.runner.budget = self._budget
-        self._budget.limit = self._config.kv_memory or self._budget.used + spare_memory(model.runner.device)
+        spare = min(loaded.runner.spare_cache_memory() for loaded in self.models.values())
+        self._budget.limit = self._config.kv_memory or self._budget.used + spare
 
     def _default_prefix_memory(self) -> int:
         # The user may change a model of their own between calls, which would leave kept caches stale.

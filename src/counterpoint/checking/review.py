@@ -14,6 +14,7 @@ from counterpoint.checking.support import ReadSentence, with_signals
 from counterpoint.checking.verifiers import Verifier
 from counterpoint.completion import Check, CheckedSentence, CitedSpan
 from counterpoint.engine.jobs.base import AnyJob, Need
+from counterpoint.prompts.builder import ANSWER_FOLLOWS
 from counterpoint.prompts.context import RequestContext
 from counterpoint.prompts.fitting import BranchPrompter
 from counterpoint.prompts.templates import with_papers_wording
@@ -138,7 +139,7 @@ class Review:
         request, prompter = self._source.request, self._prompter
         is_chat = prompter.builder.is_chat(request)
         # The answer follows the prompt directly, with no reasoning between them.
-        arguments = {**(request.chat_template_kwargs or {}), "enable_thinking": False}
+        arguments = {**(request.chat_template_kwargs or {}), "enable_thinking": False, **ANSWER_FOLLOWS}
 
         def prompt_with(context: str) -> list[int]:
             return prompter.tokens(request, prompter.text(self._source, context, arguments))

@@ -19,6 +19,7 @@ from counterpoint.options import DecodingOptions
 from counterpoint.planning.checks import needs_context, outline_branches
 from counterpoint.prompts.context import RequestContext
 from counterpoint.prompts.encoder import TextEncoder
+from counterpoint.prompts.reasoning_formats import THINK_TAGS, ReasoningFormat, reasoning_format
 from counterpoint.request import Query, Request, TokenPrompt, TokenQuery
 
 with needing_extra("eval", "lm-evaluation-harness"):
@@ -27,7 +28,6 @@ with needing_extra("eval", "lm-evaluation-harness"):
 
 Pair = tuple[tuple[str, str], list[int], list[int]]
 """A prompt and a continuation as lm-eval gives them: both texts, and then the tokens of each."""
-THINK_START, THINK_END = "<think>", "</think>"
 # A cut prompt that is tokenised again may gain a BOS, and split otherwise at each end.
 SPARE_TOKENS = 4
 
@@ -52,6 +52,7 @@ class CounterpointLM(TemplateLM):  # type: ignore[misc]
         self._llm, self._method, self._mask_floor = llm, parse_method(method), mask_floor
         self._template_arguments = {"enable_thinking": False} | options.pop("chat_template_kwargs", {})
         self._options = options
+        self._reasoning = reasoning_format(llm.tokenizer) or THINK_TAGS
         self._delimiters = context_between if needs_context(outline_branches(self._method)) else None
         if self._delimiters is not None and not self._delimiters:
             raise InputError(
@@ -133,18 +134,19 @@ class CounterpointLM(TemplateLM):  # type: ignore[misc]
         interrupted = [
             index
             for index, (request, completion) in enumerate(zip(planned, completions, strict=True))
-            if _reasons(request, completion) and self._met_stop_string(completion)
+            if _reasons(request, completion, self._reasoning) and self._met_stop_string(completion)
         ]
         rewritten = self._generate([replace(planned[index], stop=None) for index in interrupted])
         for index, completion in zip(interrupted, rewritten, strict=True):
             completions[index] = completion
 
         answers, unfinished = [], 0
+        last_mark = self._reasoning.answer_start or self._reasoning.end
         for request, completion in zip(planned, completions, strict=True):
-            if not _reasons(request, completion):
+            if not _reasons(request, completion, self._reasoning):
                 answers.append(completion.text)
-            elif THINK_END in completion.text:
-                answers.append(postprocess_generated_text(completion.text, request.stop, THINK_END))
+            elif last_mark in completion.text:
+                answers.append(postprocess_generated_text(completion.text, request.stop, last_mark))
             else:
                 answers.append("")
                 unfinished += 1
@@ -236,12 +238,13 @@ class CounterpointLM(TemplateLM):  # type: ignore[misc]
             yield result[0]
 
 
-def _reasons(request: Request, completion: Completion) -> bool:
+def _reasons(request: Request, completion: Completion, marks: ReasoningFormat) -> bool:
     """Whether the completion's text holds reasoning, which either the prompt or the model began."""
     if completion.reasoning is not None:
         return False
-    prompted = str(request.prompt).rstrip().endswith(THINK_START)
-    return prompted or completion.text.lstrip().startswith(THINK_START) or THINK_END in completion.text
+    prompted = marks.phase_after(str(request.prompt)) == "thinking"
+    text = completion.text
+    return prompted or text.lstrip().startswith(marks.start) or marks.answer_offset(text) > 0
 
 
 def _warn_of_cut_prompts(count: int) -> None:

@@ -107,7 +107,7 @@ def _copy_settings(model: str, revision: str | None, merged: Path) -> None:
         config = AutoConfig.from_pretrained(model, revision=revision)
         config.get_text_config().vocab_size = _vocabulary_size(str(merged), None)
         config.save_pretrained(merged)
-        AutoTokenizer.from_pretrained(model, revision=revision).save_pretrained(merged)
+        AutoTokenizer.from_pretrained(model, revision=revision, mistral_format=False).save_pretrained(merged)
     for name in ("generation_config.json", "chat_template.json"):
         (merged / name).unlink(missing_ok=True)
         path = find_file(model, name, revision)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from counterpoint.evaluation.runs import Prediction
-from counterpoint.output.reasoning import THINK_END
+from counterpoint.prompts.reasoning_formats import REASONING_FORMATS
 
 # The least effect for each shade, weakest first.
 SHADES = (0.05, 0.2, 0.5)
@@ -48,7 +48,8 @@ def shaded_parts(prediction: Prediction) -> list[ShadedPart]:
     written = "".join(step["text"] for step in trace)
     end = len(written)
     if trace and prediction.get("finish_reason") == "stop":
-        after_reasoning = written.find(THINK_END) + len(THINK_END) if prediction.get("reasoning") else 0
+        offsets = [known.answer_offset(written) for known in REASONING_FORMATS]
+        after_reasoning = max(offsets) if prediction.get("reasoning") else 0
         start = written.find(prediction["text"], after_reasoning)
         end = start + len(prediction["text"]) if start >= 0 else end - len(trace[-1]["text"])
     parts, steps, position = [], [], 0

@@ -69,10 +69,9 @@ def apply_method(
     logprobs = tuple(map(normalise, logits))
     allowed = logprobs[0] > LOWEST_LOGPROB
     allowed[:, vocabulary_size:] = False
-    for row, tokens in enumerate(banned):
-        if len(tokens):
-            indices = torch.as_tensor(tokens).to(main.device, non_blocking=main.is_cuda)
-            allowed[row].index_fill_(0, indices, False)
+    places = [torch.as_tensor(tokens) + row * width for row, tokens in enumerate(banned) if len(tokens)]
+    if places:
+        allowed.view(-1).index_fill_(0, torch.cat(places).to(main.device, non_blocking=main.is_cuda), False)
     step = Step(logprobs, allowed, eos, tuple(map(normalise, exits)), states or [None] * len(main), previous)
     return Verdict(method, step, run_rule(method, step))
 

@@ -4,11 +4,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from counterpoint.errors import InputError
 from counterpoint.models.hub import auto_class, find_file, loading, read_config, read_json
-from counterpoint.models.peft_folder import attach_adapter, peft_base
+from counterpoint.models.peft_folder import attach_adapter, is_for_multimodal_model, peft_base, read_adapter
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -25,20 +31,26 @@ class LoadSettings:
     trust_remote_code: bool = False
 
 
-def load_model(name: str, settings: LoadSettings) -> PreTrainedModel:
-    """Load a model by folder or hub id. A PEFT adapter is loaded onto its base."""
+def load_model(name: str, settings: LoadSettings, *, multimodal: bool = False) -> PreTrainedModel:
+    """Load a model by folder or hub id. A PEFT adapter is loaded onto its base.
+
+    `multimodal` asks for the whole of a checkpoint whose text part could be loaded alone.
+    """
     placement = _placement(settings)
     dtype = choose_dtype(settings.dtype, placement)
     base = peft_base(name, settings.revision)
     if base:
         tokens = len(load_tokenizer(name, settings)) if _has_tokenizer(name, settings) else 0
-        base_model = load_model(base.name, replace(settings, revision=base.revision))
-        return attach_adapter(base_model, name, settings.revision, tokens)
+        stored = read_adapter(name, settings.revision)
+        base_settings = replace(settings, revision=base.revision)
+        base_model = load_model(base.name, base_settings, multimodal=is_for_multimodal_model(stored))
+        return attach_adapter(base_model, name, settings.revision, stored, tokens)
     config = read_config(name, settings.revision, settings.trust_remote_code)
     # Older releases of transformers default to a kernel that drops the cap without a word.
     capped = getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None) is not None
+    whole = multimodal and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     with loading(name):
-        module, report = auto_class(config).from_pretrained(
+        module, report = (AutoModelForImageTextToText if whole else auto_class(config)).from_pretrained(
             name,
             revision=settings.revision,
             dtype=dtype,
@@ -70,7 +82,11 @@ def load_tokenizer(name: str, settings: LoadSettings) -> PreTrainedTokenizerBase
         return tokenizer
     with loading(name):
         tokenizer = AutoTokenizer.from_pretrained(
-            name, revision=settings.revision, trust_remote_code=settings.trust_remote_code
+            name,
+            revision=settings.revision,
+            trust_remote_code=settings.trust_remote_code,
+            # mistral-common's tokenizer has no chat template, and cannot read a control token from text.
+            mistral_format=False,
         )
     if not tokenizer.chat_template:
         tokenizer.chat_template = _separate_chat_template(name, settings.revision)
@@ -78,6 +94,15 @@ def load_tokenizer(name: str, settings: LoadSettings) -> PreTrainedTokenizerBase
         # Saving a tokenizer with an adapter leaves out a template that the base keeps in a file apart.
         tokenizer.chat_template = _separate_chat_template(*base)
     return tokenizer
+
+
+def check_tokenizer(tokenizer: PreTrainedTokenizerBase) -> None:
+    """Refuse a tokenizer that the user loaded, if prompts cannot be written with it."""
+    if type(tokenizer).__name__ == "MistralCommonBackend":
+        raise InputError(
+            "This tokenizer is mistral-common's, which has no chat template and cannot read control tokens "
+            "from text. Load it with AutoTokenizer.from_pretrained(name, mistral_format=False)."
+        )
 
 
 def _has_tokenizer(name: str, settings: LoadSettings) -> bool:

@@ -2,8 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import torch
@@ -52,16 +52,30 @@ def peft_base(name: str, revision: str | None) -> PeftBase | None:
     return base
 
 
-def attach_adapter(base: PreTrainedModel, name: str, revision: str | None, tokens: int) -> PreTrainedModel:
-    """Put the PEFT adapter `name` on `base`, in place, and return the model that holds its layers.
-
-    `tokens` is the size of the tokenizer that was saved with the adapter, or 0 if there is none.
-    """
+def read_adapter(name: str, revision: str | None) -> dict[str, Tensor]:
+    """Return the weights of the PEFT adapter `name`, by the names that they have in its file."""
     with needing_extra("peft", f"The PEFT adapter {name}"):
-        from peft import PeftModel, load_peft_weights
+        from peft import load_peft_weights
 
     with loading(name):
-        stored = load_peft_weights(name, device="cpu", revision=revision)
+        return dict(load_peft_weights(name, device="cpu", revision=revision))
+
+
+def is_for_multimodal_model(stored: Mapping[str, Tensor]) -> bool:
+    """Whether an adapter was trained on a whole multimodal model, whose text layers have longer names."""
+    return any(".language_model." in key for key in stored)
+
+
+def attach_adapter(
+    base: PreTrainedModel, name: str, revision: str | None, stored: Mapping[str, Tensor], tokens: int
+) -> PreTrainedModel:
+    """Put the PEFT adapter `name` on `base`, in place, and return the model that holds its layers.
+
+    `stored` is what `read_adapter` gave. `tokens` is the size of the tokenizer that was saved with the
+    adapter, or 0 if there is none. An adapter that does not apply in full is refused.
+    """
+    from peft import PeftModel
+
     saved = {_WRAPPERS.sub("", key): tensor for key, tensor in stored.items()}
     # Rows past these belong to added tokens, for which the base has no weights.
     base_rows = {key: len(parameter) for key, parameter in _named(base, saved).items()}
@@ -72,17 +86,16 @@ def attach_adapter(base: PreTrainedModel, name: str, revision: str | None, token
         key: replaceable[key].detach()[:rows].to("cpu", copy=True) for key, rows in base_rows.items()
     }
 
-    with loading(name), warnings.catch_warnings():
+    with loading(name), warnings.catch_warnings(), _unused_weights(base) as unused:
         # PEFT leaves such layers untrained, and only warns.
         warnings.filterwarnings("error", ".*missing adapter keys")
+        warnings.filterwarnings("ignore", "Found unexpected adapter keys")
         try:
             wrapped = PeftModel.from_pretrained(base, name, revision=revision)
         except (RuntimeError, UserWarning) as error:
-            cause = " ".join(str(error).split())
-            raise InputError(
-                f"The PEFT adapter {name} does not fit {base.name_or_path}: {cause:.300}\n"
-                "Check base_model_name_or_path in its adapter_config.json."
-            ) from error
+            raise _misfit(name, base, " ".join(str(error).split())) from error
+    if unused:
+        raise _misfit(name, base, f"{len(unused)} of its weights, such as {min(unused)}, fit no layer.")
     module: PreTrainedModel = unwrap_peft(wrapped)
     for key, original in originals.items():
         loaded = replaceable[key].detach()[: len(original)].to(original)
@@ -90,6 +103,21 @@ def attach_adapter(base: PreTrainedModel, name: str, revision: str | None, token
         if not torch.allclose(loaded, original, rtol=2**-7, atol=1e-7):
             note_overwritten(module, key)
     return module
+
+
+@contextmanager
+def _unused_weights(base: PreTrainedModel) -> Iterator[set[str]]:
+    """Collects the weights that find no place in `base`, which older releases of PEFT drop in silence."""
+    unused: set[str] = set()
+    with base.register_load_state_dict_post_hook(lambda _, keys: unused.update(keys.unexpected_keys)):
+        yield unused
+
+
+def _misfit(name: str, base: PreTrainedModel, cause: str) -> InputError:
+    return InputError(
+        f"The PEFT adapter {name} does not fit {base.name_or_path}: {cause:.300}\n"
+        "Check base_model_name_or_path and target_modules in its adapter_config.json."
+    )
 
 
 def _named(base: PreTrainedModel, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:

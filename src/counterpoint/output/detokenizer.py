@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
 
-from counterpoint.output.reasoning import THINK_END, THINK_START
+from counterpoint.prompts.reasoning_formats import THINK_TAGS, reasoning_format
 
 
 class TokenTexts:
@@ -14,11 +14,13 @@ class TokenTexts:
         self._tokenizer = tokenizer
         added = getattr(tokenizer, "added_tokens_decoder", {})
         special = {*tokenizer.all_special_ids, *(index for index, token in added.items() if token.special)}
-        spellings = {index: self.decode([index]) for index in special}
-        self.silent = {
-            index: text for index, text in spellings.items() if text not in (THINK_START, THINK_END)
-        }
-        """The special tokens, which are left out of an answer, and how each is spelled."""
+        self.special = {index: self.decode([index]) for index in special}
+        """How each special token is spelled."""
+        self.reasoning = reasoning_format(tokenizer)
+        """How the model marks its reasoning, if it has any."""
+        marks = self.reasoning or THINK_TAGS
+        self.silent = {index: text for index, text in self.special.items() if not marks.has_token(text)}
+        """The special tokens that are left out of a text: all but those that mark reasoning."""
         self.lead = tuple(tokenizer.encode("a", add_special_tokens=False))
         """Decoded in front of a continuation, because some tokenizers drop the space that starts a text."""
         self._names: dict[int, str] = {}

@@ -7,8 +7,9 @@ from counterpoint.methods import Method
 from counterpoint.models.info import ModelInfo
 from counterpoint.options import DecodingOptions
 from counterpoint.output.detokenizer import TokenTexts
-from counterpoint.output.reasoning import Phase
+from counterpoint.output.reasoning import ReasoningSplitter, splitter_for
 from counterpoint.prompts.omissions import Omissions
+from counterpoint.prompts.reasoning_formats import Phase
 
 
 @dataclass(frozen=True)
@@ -34,3 +35,9 @@ class GenerationSpec:
     notes: tuple[str, ...]
     omissions: Omissions | None
     """Set if the answer is to be cited."""
+    thinking_is_off: bool
+    """Whether the chat template was asked for no reasoning."""
+
+    def reasoning_splitter(self) -> ReasoningSplitter:
+        """A new splitter for the answer. Text that follows a verbatim prompt is not split."""
+        return splitter_for(self.texts.reasoning if self.chat else None, self.phase)

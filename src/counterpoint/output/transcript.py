@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from counterpoint.completion import Completion, FinishReason, Piece, TokenLogprobs, TraceStep
 from counterpoint.output.detokenizer import Detokenizer
-from counterpoint.output.reasoning import ReasoningSplitter
+from counterpoint.output.reasoning import UNWANTED_REASONING
 from counterpoint.output.spec import GenerationSpec
 from counterpoint.output.stops import SpecialTokenStops, StopFinder
 
@@ -29,7 +29,7 @@ class Transcript:
         self._spec = spec
         self._stop_tokens = stop_tokens
         self._detokenizer = Detokenizer(spec.texts, spec.continues_text)
-        self._splitter = ReasoningSplitter(spec.phase)
+        self._splitter = spec.reasoning_splitter()
         self._special = SpecialTokenStops(spec.options.stop, spec.texts.silent)
         self._stops = StopFinder(self._special.stops, spec.options.first_line)
         self._pieces: list[Piece] = []
@@ -91,6 +91,7 @@ class Transcript:
             return None
         spec, whole = self._spec, self.whole()
         total = spec.usage.prompt_tokens + len(self)
+        unwanted = whole.reasoning and spec.thinking_is_off
         return Completion(
             text=whole.text,
             token_ids=list(whole.token_ids),
@@ -101,5 +102,5 @@ class Transcript:
             trace=list(whole.trace) if spec.options.trace else None,
             logprobs=None if spec.options.logprobs is None else list(whole.logprobs),
             gate_rate=None if self._gates_opened is None else self._gates_opened / len(self),
-            notes=spec.notes,
+            notes=(*spec.notes, UNWANTED_REASONING) if unwanted else spec.notes,
         )

@@ -15,7 +15,6 @@ from counterpoint.methods.base import Lookahead, prepare_method
 from counterpoint.models.base import Model
 from counterpoint.options import CHAT_MAX_TOKENS, DEFAULT_MAX_TOKENS, DecodingOptions, read_options
 from counterpoint.output.detokenizer import TokenTexts
-from counterpoint.output.reasoning import THINK_START, Phase
 from counterpoint.output.spec import GenerationSpec
 from counterpoint.planning.checks import (
     check_has_context,
@@ -27,9 +26,11 @@ from counterpoint.planning.checks import (
 )
 from counterpoint.planning.plan import GenerationPlan, Plan, ScoringPlan
 from counterpoint.planning.store import ModelStore
+from counterpoint.prompts.builder import ANSWER_FOLLOWS
 from counterpoint.prompts.continuations import given_tokens, split_continuations
 from counterpoint.prompts.fitting import fit_prompts
 from counterpoint.prompts.omissions import omissions
+from counterpoint.prompts.reasoning_formats import Phase
 from counterpoint.prompts.selection import with_documents_read, with_passages_picked
 from counterpoint.prompts.templates import find_template
 from counterpoint.prompts.wording import with_key_sentence, worded_for_its_script
@@ -99,7 +100,8 @@ class Planner:
             fill_up_to = CHAT_MAX_TOKENS
         least_room, wanted_room = self._room_for_answer(options, fill_up_to)
         template_arguments = _template_arguments(plan, options)
-        worded = worded_for_its_script(request) if is_chat else request
+        has_our_wording = is_chat and not self._store.main_builder.places_documents(request)
+        worded = worded_for_its_script(request) if has_our_wording else request
         prompts = fit_prompts(
             worded,
             plan.prompters,
@@ -108,7 +110,7 @@ class Planner:
             wanted_room=wanted_room if options.truncate else None,
         )
         # The key sentence is repeated only where that leaves the whole context, and room for an answer.
-        if is_chat and not prompts.truncated_tokens and (pointed := with_key_sentence(worded)):
+        if has_our_wording and not prompts.truncated_tokens and (pointed := with_key_sentence(worded)):
             room = max(least_room, min(wanted_room, DEFAULT_MAX_TOKENS))
             with suppress(PromptTooLongError):
                 prompts = fit_prompts(
@@ -136,6 +138,7 @@ class Planner:
             usage=Usage(prompt_tokens=len(prompts.tokens[0]), truncated_tokens=prompts.truncated_tokens),
             notes=(*notes, *prompts.notes),
             omissions=omitted,
+            thinking_is_off=template_arguments.get("enable_thinking") is False,
         )
         samplers = self._samplers(plan, spec, samples)
         return [
@@ -159,7 +162,7 @@ class Planner:
             prompts, targets = split_continuations(
                 request,
                 plan.prompters,
-                _template_arguments(plan, options),
+                _template_arguments(plan, options) | ANSWER_FOLLOWS,
                 continuations,
                 truncate=options.truncate,
                 has_encoder=self._info.has_encoder,
@@ -222,9 +225,8 @@ class Planner:
         return limit
 
     def _first_phase(self, chat_prompt: str) -> Phase:
-        if not self._store.main_builder.can_think:
-            return "answering"
-        return "thinking" if chat_prompt.rstrip().endswith(THINK_START) else "undecided"
+        reasoning = self._texts.reasoning
+        return reasoning.phase_after(chat_prompt) if reasoning else "answering"
 
     def _samplers(self, plan: Plan, spec: GenerationSpec, count: int) -> list[Sampler]:
         options, prompt_length = spec.options, len(plan.branches[0].first_tokens)

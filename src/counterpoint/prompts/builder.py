@@ -1,6 +1,7 @@
 """Builds one model's prompt for a request, with any context or with none."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -8,10 +9,19 @@ from transformers import PreTrainedTokenizerBase
 from counterpoint.errors import InputError, first_line
 from counterpoint.prompts.context import RequestContext
 from counterpoint.prompts.encoder import TextEncoder
-from counterpoint.prompts.templates import chat_wording, find_template
+from counterpoint.prompts.reasoning_formats import reasoning_format
+from counterpoint.prompts.templates import chat_wording, find_template, has_default_wording
 from counterpoint.request import Message, Request, Template, TokenPrompt
 
 RESERVED_TEMPLATE_ARGUMENTS = ("tokenize", "add_generation_prompt", "conversation", "messages", "return_dict")
+_ANSWER_FOLLOWS = "counterpoint_answer_follows"
+ANSWER_FOLLOWS = {_ANSWER_FOLLOWS: True}
+"""Added to the template's arguments where a given answer is read after the prompt, as in scoring.
+
+The prompt then ends where the answer starts, even if the template leaves the model about to reason,
+unless `enable_thinking` asks for that.
+"""
+_SAMPLE_DOCUMENT = "sample_document"
 
 
 class PromptBuilder:
@@ -26,7 +36,8 @@ class PromptBuilder:
         self._tokenizer = tokenizer
         self._model_name = model_name
         self.encoder = TextEncoder(tokenizer, has_encoder=has_encoder)
-        self.can_think = "</think>" in str(tokenizer.chat_template)
+        self._reasoning = reasoning_format(tokenizer)
+        self.can_think = self._reasoning is not None
 
     def is_chat(self, request: Request) -> bool:
         """Whether the request goes through the chat template. Refuses one that needs a missing template."""
@@ -40,6 +51,12 @@ class PromptBuilder:
             )
         return has_template and request.chat is not False
 
+    def places_documents(self, request: Request) -> bool:
+        """Whether a chat request's documents go to the template's own place for them, as Granite has."""
+        if not has_default_wording(request) or "documents" in (request.chat_template_kwargs or {}):
+            return False
+        return self._has_place_for_documents and not RequestContext(request).passages
+
     def write(self, source: RequestContext, context: str, template_arguments: Mapping[str, Any]) -> str:
         """Return the prompt of a question or a conversation, with `context` in the place of its own.
 
@@ -48,6 +65,9 @@ class PromptBuilder:
         """
         request = source.request
         chat = self.is_chat(request)
+        if chat and context and self.places_documents(request):
+            template_arguments = {**template_arguments, "documents": _as_documents(source, context)}
+            context = ""
         if request.messages is not None:
             return self._render(_conversation(source, context), template_arguments)
         template = find_template(request.template)
@@ -72,6 +92,18 @@ class PromptBuilder:
                 return token
         raise InputError(f"The prompt is empty, and {self._model_name} has no BOS or EOS. Give some text.")
 
+    @cached_property
+    def _has_place_for_documents(self) -> bool:
+        if "documents" not in str(self._tokenizer.chat_template):
+            return False
+        documents = [{"doc_id": 1, "text": _SAMPLE_DOCUMENT}]
+        try:
+            return _SAMPLE_DOCUMENT in self._render(
+                [{"role": "user", "content": "?"}], {"documents": documents}
+            )
+        except InputError:  # the template wants its documents in another form
+            return False
+
     def _render(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
         for name in RESERVED_TEMPLATE_ARGUMENTS:
             if name in arguments:
@@ -80,7 +112,7 @@ class PromptBuilder:
             shielded = [
                 self.encoder.shield(turn, keep_markup=turn["role"] == "assistant") for turn in messages
             ]
-            return str(
+            prompt = str(
                 self._tokenizer.apply_chat_template(
                     shielded,
                     tokenize=False,
@@ -92,6 +124,18 @@ class PromptBuilder:
             raise InputError(
                 f"The chat template of {self._model_name} refused the messages: {first_line(error)}"
             ) from error
+        is_open = arguments.get("continue_final_message") or arguments.get("enable_thinking")
+        if self._reasoning and _ANSWER_FOLLOWS in arguments and not is_open:
+            return prompt + self._reasoning.skipping(prompt)
+        return prompt
+
+
+def _as_documents(source: RequestContext, context: str) -> list[dict[str, Any]]:
+    """`context` as a chat template takes it: the request's documents as far as they are read, or one text."""
+    if context != source.text(len(context)):
+        return [{"doc_id": 1, "text": context}]
+    parts = source.parts_within(len(context))
+    return [{"doc_id": part.number, "text": part.text} for part in parts if part.text]
 
 
 def _conversation(source: RequestContext, context: str) -> list[Message]:

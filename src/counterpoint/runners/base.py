@@ -15,7 +15,7 @@ from typing import ClassVar, Protocol, Self
 import torch
 from torch import Tensor
 
-from counterpoint.runners.budget import KVBudget
+from counterpoint.runners.budget import KVBudget, spare_memory
 
 Variant = Hashable
 """Which weights a branch sees, such as an adapter. `None` is the model as it was loaded.
@@ -166,6 +166,10 @@ class Runner(ABC):
 
         Each cache must have room reserved. After an exception the caches are unusable.
         """
+
+    def spare_cache_memory(self) -> int:
+        """Return how many more bytes the caches may take, if the user has set no budget."""
+        return spare_memory(self.device)
 
     def chunk(self, cached: int, total: int, allowance: int) -> int:
         """Return how many tokens to feed a branch that has `cached` of its `total` tokens in its cache.

@@ -2,19 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from counterpoint.methods import Method
 from counterpoint.methods.apply import Verdict, apply_method, no_finite_score
 from counterpoint.output.detokenizer import TokenTexts
 from counterpoint.output.transcript import ChosenToken
 from counterpoint.runners.base import Output
-from counterpoint.sampling.sampler import Sampler
-from counterpoint.sampling.trace import ScoredPosition, record_choice
+from counterpoint.sampling.readout import Readout, read_all
+from counterpoint.sampling.sampler import Position, Sampler, draw, penalise
+from counterpoint.sampling.trace import Choices
 
 _NO_TOKEN = -1
 # On a CPU, a rule is quickest while its rows stay in the processor's cache.
@@ -34,16 +33,16 @@ class SampleRequest:
     position: int
     """The first row's place in the answer."""
     seen: Sequence[int]
-    """The main branch's tokens. The first row follows `seen_count` of them, and each other row one more."""
+    """The main branch's tokens, with any draft. The first row follows `seen_count` of them."""
     seen_count: int
     state: Any
     """The method's state before the first row."""
 
     verdict: Verdict = field(init=False)
-    """Shared by a group of requests. This one's rows start at `first_row`."""
+    """Shared by a group of requests, as are `choices`. This one's rows start at `first_row`."""
+    choices: Choices = field(init=False)
     first_row: int = field(init=False)
     tokens: list[int] = field(default_factory=list, init=False)
-    gates: list[bool | None] = field(default_factory=list, init=False)
     error: Exception | None = field(default=None, init=False)
 
     @property
@@ -66,31 +65,28 @@ class SampleRequest:
             raise self.error
         if self.tokens[row] == _NO_TOKEN:
             raise no_finite_score(self.method)
-        logits = self.outputs[0].logits[row]
-        scored = ScoredPosition(
-            self.verdict, self.first_row + row, logits, self.seen_at(row), self.position + row
-        )
-        return record_choice(self.tokens[row], self.gates[row], scored, self.sampler, texts)
+        return self.choices.chosen(self.first_row + row, texts)
+
+    def rows_reached(self, tokens: Sequence[int]) -> range:
+        """The rows up to the first at which these tokens part from the draft."""
+        draft = self.seen[self.seen_count : self.seen_count + self.rows - 1]
+        return range(1 + next((row for row, token in enumerate(draft) if token != tokens[row]), len(draft)))
 
     def state_after(self, row: int) -> Any:
         """The method's state once a row's token is written."""
         return self.verdict.state(self.first_row + row)
 
 
-def sample_all(requests: Sequence[SampleRequest]) -> None:
-    """Fills in every request's tokens and gates, or its error."""
-    results = []
-    for group in _groups(requests):
-        results += _sample_or_split(group)
-    if not results:
-        return
-    values = iter(torch.cat([rows for _, rows in results]).tolist())
-    for group, _ in results:
-        for request in group:
-            rows = list(islice(values, request.rows))
-            has_gate = request.verdict.ruling.gate is not None
-            request.gates = [bool(gate) if has_gate else None for _, gate in rows]
-            request.tokens = [token for token, _ in rows]
+def sample_all(requests: Sequence[SampleRequest | Readout]) -> None:
+    """Fills in every request's tokens, or its error. Any other readouts share the read."""
+    readouts = [request for request in requests if isinstance(request, Readout)]
+    sampled = [request for request in requests if isinstance(request, SampleRequest)]
+    for group in _groups(sampled):
+        readouts += _sample_or_split(group)
+    read_all(readouts)
+    for request in sampled:
+        if request.error is None:
+            request.tokens = [request.choices.token(request.first_row + row) for row in range(request.rows)]
 
 
 def apply_rule(group: Sequence[SampleRequest]) -> Verdict:
@@ -134,32 +130,41 @@ def _kind(request: SampleRequest) -> tuple[object, ...]:
     return request.method, request.sampler.eos, [output.logits.shape[1] for output in request.outputs]
 
 
-def _sample_or_split(group: list[SampleRequest]) -> list[tuple[list[SampleRequest], Tensor]]:
+def _sample_or_split(group: list[SampleRequest]) -> list[Choices]:
     """A rule that raises fails only the texts on which it does."""
     try:
-        return [(group, _sample(group))]
+        return [_sample(group)]
     except Exception as error:
         if len(group) == 1:
             group[0].error = error
             return []
-    return [result for request in group for result in _sample_or_split([request])]
+    return [choices for request in group for choices in _sample_or_split([request])]
 
 
-def _sample(group: list[SampleRequest]) -> Tensor:
-    """[rows, 2]: each row's token, and whether its gate was open."""
+def _sample(group: list[SampleRequest]) -> Choices:
     verdict = apply_rule(group)
-    best, tokens = verdict.scores.max(-1)
-    start = 0
+    positions: list[Position] = []
     for request in group:
-        request.verdict, request.first_row = verdict, start
-        sampler = request.sampler
-        if sampler.penalises or sampler.samples:
-            for row in range(request.rows):
-                logits = request.outputs[0].logits[row]
-                scores = sampler.penalise(verdict.scores[start + row], logits, request.seen_at(row))
-                best[start + row] = scores.max()
-                tokens[start + row] = sampler.draw(scores, request.position + row)
-        start += request.rows
+        request.verdict, request.first_row = verdict, len(positions)
+        for row in range(request.rows):
+            place, seen = request.position + row, request.seen_at(row)
+            positions.append(Position(request.sampler, place, seen, len(positions), request.outputs[0], row))
+    scores = penalise(verdict.scores, positions)
+    best, tokens = scores.max(-1)
+    if any(request.sampler.samples for request in group):
+        tokens = draw(scores, positions)
     tokens = torch.where(best.isfinite(), tokens, _NO_TOKEN)
-    gate = verdict.ruling.gate
-    return torch.stack([tokens, tokens if gate is None else gate.long()], dim=1)
+
+    reached = None
+    if tokens.is_cpu and any(request.rows > 1 and request.sampler.records for request in group):
+        # Here a look at the tokens is free, and saves the records of a draft's rejected part.
+        drawn = tokens.tolist()
+        reached = [
+            request.first_row + row
+            for request in group
+            for row in request.rows_reached(drawn[request.first_row :])
+        ]
+    choices = Choices(verdict, positions, tokens, reached)
+    for request in group:
+        request.choices = choices
+    return choices

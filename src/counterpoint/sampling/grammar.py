@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from counterpoint.errors import InputError, first_line, needing_extra
-from counterpoint.output.reasoning import THINK_END, THINK_START, Phase
+from counterpoint.prompts.reasoning_formats import Phase, reasoning_format
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -64,6 +64,7 @@ class Grammars:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, vocabulary_size: int, eos: Sequence[int]) -> None:
         self._tokenizer = tokenizer
+        self._reasoning = reasoning_format(tokenizer)
         self._size = vocabulary_size
         self._eos = eos
 
@@ -86,21 +87,33 @@ class Grammars:
             raise InputError(f"response_format cannot read this tokenizer: {first_line(error)}") from None
 
     def compile(self, response_format: Mapping[str, Any], phase: Phase) -> Grammar:
-        """The grammar binds the answer, and leaves any reasoning before it free."""
+        """The grammar binds the answer, and leaves any reasoning before it free.
+
+        A Lark grammar with `with_answer_start` writes what the model's format puts before an answer itself,
+        because a tool call has none.
+        """
         vocabulary = self.vocabulary
         from llguidance import LLMatcher
 
         lark = format_as_lark(response_format)
-        if phase != "answering":
-            opening = "" if phase == "thinking" else self.literal(THINK_START)
-            end = self.literal(THINK_END)
+        if self._reasoning and phase != "answering":
+            # Tags may stand on lines of their own. A header follows the reasoning directly.
+            space = "" if self._reasoning.answer_start else r"/\n{1,2}/?"
+            opening = "" if phase == "thinking" else f"{space} {self.literal(self._reasoning.start)}"
+            end = self.literal(self._reasoning.end)
             rest = f"rest: {ANY_TEXT} {end}" if end.startswith("<") else f"rest[suffix={end}]: {ANY_TEXT}"
-            thought = f"({opening} rest /\\n{{1,2}}/?){'?' if opening else ''}"
-            lark = f"start: {thought} answer\n{rest}\nanswer: %lark {{\n{lark}\n}}"
+            thought = f"({opening} rest {space}){'?' if opening else ''}"
+            lead = "" if response_format.get("with_answer_start") else self.answer_start
+            lark = f"start: {thought} {lead} answer\n{rest}\nanswer: %lark {{\n{lark}\n}}"
         matcher = LLMatcher(vocabulary, lark, log_level=0)
         if matcher.is_error():
             raise _refused(matcher.get_error())
         return Grammar(matcher, self._eos)
+
+    @property
+    def answer_start(self) -> str:
+        """Lark for what the model writes before an answer. For most models that is nothing."""
+        return self.literal(self._reasoning.answer_start) if self._reasoning else ""
 
     def token_bytes(self, token: int) -> bytes | None:
         """A token's exact bytes, or `None` where the tokenizer does not tell."""

@@ -1,21 +1,25 @@
-"""From a method's scores to a token: bans, penalties, temperature, filters and the draw."""
+"""From a method's scores to tokens: bans, penalties, temperature, filters and the draw.
 
+Each row has its own options, and the operations on the device do not grow with the number of rows.
+"""
+
+import math
 import secrets
-from collections.abc import Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from counterpoint.options import BAN, DecodingOptions
-from counterpoint.runners.base import upload
+from counterpoint.runners.base import Output, upload
 from counterpoint.sampling.grammar import Grammar
 
 
 class Sampler:
-    """Chooses the tokens of one text. `seen` is always the main branch's prompt, and the answer so far."""
+    """One text's options and seed. `seen` is always the main branch's prompt, and the answer so far."""
 
     def __init__(
         self,
@@ -35,17 +39,10 @@ class Sampler:
         self.samples = options.temperature > 0
         self._counts = bool(options.presence_penalty or options.frequency_penalty)
         self.penalises = options.repetition_penalty != 1 or self._counts or bool(options.logit_bias)
+        self.records = options.trace or options.logprobs is not None
         self.reads_text = self.penalises or grammar is not None
-        self._biased = torch.tensor(list(options.logit_bias), dtype=torch.long)
-        self._biases = torch.tensor(list(options.logit_bias.values()))
-        self._always_banned = self._biased[self._biases == BAN]
-        self._filters: list[Any] = []
-        if options.top_k:
-            self._filters.append(TopKLogitsWarper(options.top_k))
-        if options.top_p < 1:
-            self._filters.append(TopPLogitsWarper(options.top_p))
-        if options.min_p:
-            self._filters.append(MinPLogitsWarper(options.min_p))
+        banned = [token for token, bias in options.logit_bias.items() if bias == BAN]
+        self._always_banned = torch.tensor(banned, dtype=torch.long)
 
     def banned(self, position: int, seen: Sequence[int]) -> Tensor:
         """The ids that cannot be written at this position of the answer."""
@@ -56,34 +53,125 @@ class Sampler:
             bans.append(self._grammar.banned(seen[self._prompt_length :]))
         return torch.cat(bans)
 
-    def penalise(self, scores: Tensor, logits: Tensor, seen: Sequence[int]) -> Tensor:
-        """Adds the penalties and the logit bias to one row."""
-        options, device = self.options, scores.device
-        penalty = options.repetition_penalty
-        if penalty != 1:
-            # The change that transformers' penalty makes to the main branch's raw logits.
-            tokens = upload(torch.tensor([token for token in set(seen) if token < len(logits)]), device)
-            raw = logits[tokens].float().nan_to_num(neginf=0.0)
-            scores = scores.index_add(0, tokens, torch.where(raw < 0, raw * penalty, raw / penalty) - raw)
-        written = seen[self._prompt_length :] if self._counts else ()
-        if written:
-            tokens, counts = torch.tensor(written).unique(return_counts=True)
-            losses = options.presence_penalty + options.frequency_penalty * counts
-            scores = scores.index_add(0, upload(tokens, device), upload(-losses, device))
-        if options.logit_bias:
-            scores = scores.index_add(0, upload(self._biased, device), upload(self._biases, device))
-        return scores
+    def count_penalties(self, seen: Sequence[int]) -> dict[int, float]:
+        """What the presence and frequency penalties add to each token that has been written."""
+        presence, frequency = self.options.presence_penalty, self.options.frequency_penalty
+        counts = Counter(seen[self._prompt_length :] if self._counts else ())
+        return {token: -(presence + frequency * count) for token, count in counts.items()}
 
-    def draw(self, scores: Tensor, position: int) -> Tensor:
-        """Draws a token from one row. The noise depends on the seed and the position, never on the batch."""
-        if not self.samples:
-            return scores.argmax()
-        # Shifted first, so that a tiny temperature cannot overflow.
-        tempered = (scores - scores.max())[None] / max(self.options.temperature, 1e-30)
-        for keep in self._filters:
-            tempered = keep(None, tempered)
-        # The Gumbel-max trick: rounding in the scores changes the token only at a near-tie.
+    def noise(self, position: int, size: int) -> Tensor:
+        """Gumbel noise, negated. It depends on the seed and the position, not on the batch or device."""
         key = np.random.SeedSequence(self.seed, spawn_key=(self.sample_index, position))
-        waits = torch.from_numpy(np.random.default_rng(key).standard_exponential(len(scores)))
-        noisy: Tensor = tempered[0] - upload(waits.log().float(), scores.device)
-        return noisy.argmax()
+        return torch.from_numpy(np.random.default_rng(key).standard_exponential(size)).log().float()
+
+
+class Position(NamedTuple):
+    """One position of a text, at which a token is chosen."""
+
+    sampler: Sampler
+    place: int
+    """How many tokens of the answer come before it."""
+    seen: Sequence[int]
+    """The main branch's tokens before it, if the sampler looks at them."""
+    row: int
+    """Its row in the verdict."""
+    output: Output
+    """The main branch's. The raw logits of this position are its row `output_row`."""
+    output_row: int
+
+
+def take_rows(tensor: Tensor, rows: Sequence[int]) -> Tensor:
+    """Return those rows of a tensor. Consecutive ones are not copied."""
+    if list(rows) == list(range(rows[0], rows[0] + len(rows))):
+        return tensor[rows[0] : rows[0] + len(rows)]
+    return tensor[_beside(tensor, rows)]
+
+
+def penalise(scores: Tensor, positions: Sequence[Position]) -> Tensor:
+    """Return `scores` [positions, vocabulary] with each row's penalties and logit bias added."""
+    if not any(position.sampler.penalises for position in positions):
+        return scores
+    scores = scores.clone()
+    _add_repetition_penalties(scores, positions)
+    counted = [position.sampler.count_penalties(position.seen) for position in positions]
+    for changes in (counted, [position.sampler.options.logit_bias for position in positions]):
+        entries = [(row, *change) for row, by_token in enumerate(changes) for change in by_token.items()]
+        if entries:
+            rows, tokens, amounts = (_beside(scores, column) for column in zip(*entries, strict=True))
+            scores[rows, tokens] += amounts
+    return scores
+
+
+def _add_repetition_penalties(scores: Tensor, positions: Sequence[Position]) -> None:
+    """Adds the change that transformers' penalty makes to the main branch's raw logits."""
+    penalties = [position.sampler.options.repetition_penalty for position in positions]
+    if all(penalty == 1 for penalty in penalties):
+        return
+    logits = torch.stack([position.output.logits[position.output_row] for position in positions])
+    seen = [
+        np.fromiter(set(position.seen) if penalty != 1 else (), np.int64)
+        for position, penalty in zip(positions, penalties, strict=True)
+    ]
+    pairs = np.stack([np.repeat(np.arange(len(seen)), list(map(len, seen))), np.concatenate(seen)])
+    rows, tokens = _beside(scores, pairs[:, pairs[1] < logits.shape[1]])
+    raw, penalty = logits[rows, tokens].float().nan_to_num(neginf=0.0), _beside(scores, penalties)[rows]
+    scores[rows, tokens] += torch.where(raw < 0, raw * penalty, raw / penalty) - raw
+
+
+def draw(scores: Tensor, positions: Sequence[Position]) -> Tensor:
+    """Return a token for each row of `scores` [positions, vocabulary]: the best one, or a sample."""
+    rows = [row for row, position in enumerate(positions) if position.sampler.samples]
+    if len(rows) == len(positions):
+        return _sample(scores, positions)
+    tokens = scores.argmax(-1)
+    if rows:
+        tokens[_beside(scores, rows)] = _sample(take_rows(scores, rows), [positions[row] for row in rows])
+    return tokens
+
+
+def _sample(scores: Tensor, positions: Sequence[Position]) -> Tensor:
+    options = [position.sampler.options for position in positions]
+    temperatures = _beside(scores, [[max(chosen.temperature, 1e-30)] for chosen in options])
+    # Shifted first, so that a tiny temperature cannot overflow.
+    tempered = (scores - scores.amax(-1, keepdim=True)) / temperatures
+    _filter(tempered, _outside_top_k, [chosen.top_k for chosen in options])
+    _filter(tempered, _outside_top_p, [1 - chosen.top_p for chosen in options])
+    _filter(tempered, _below_min_p, [chosen.min_p for chosen in options])
+    # The Gumbel-max trick: rounding in the scores changes the token only at a near-tie.
+    noise = torch.stack([position.sampler.noise(position.place, scores.shape[1]) for position in positions])
+    return (tempered - upload(noise, scores.device)).argmax(-1)
+
+
+def _filter(scores: Tensor, removed: Callable[[Tensor, list[Any]], Tensor], settings: Sequence[Any]) -> None:
+    """Sets the tokens that a filter removes to minus infinity, in each row whose setting is not 0."""
+    rows = [row for row, setting in enumerate(settings) if setting]
+    if len(rows) == len(settings):
+        scores.masked_fill_(removed(scores, list(settings)), -math.inf)
+    elif rows:
+        some = take_rows(scores, rows)
+        mask = removed(some, [settings[row] for row in rows])
+        scores[_beside(scores, rows)] = some.masked_fill(mask, -math.inf)
+
+
+def _outside_top_k(scores: Tensor, counts: list[int]) -> Tensor:
+    counts = [min(count, scores.shape[1]) for count in counts]
+    last_kept = _beside(scores, [[count - 1] for count in counts])
+    return scores < scores.topk(max(counts)).values.gather(-1, last_kept)
+
+
+def _outside_top_p(scores: Tensor, tails: list[float]) -> Tensor:
+    """The unlikeliest tokens whose probabilities add up to a row's tail at most. The best always stays."""
+    ascending, order = scores.sort(stable=True)
+    in_tail = ascending.softmax(-1).cumsum(-1) <= _beside(scores, tails)[:, None]
+    in_tail[:, -1] = False
+    return in_tail.scatter(-1, order, in_tail)
+
+
+def _below_min_p(scores: Tensor, ratios: list[float]) -> Tensor:
+    probabilities = scores.softmax(-1)
+    return probabilities < probabilities.amax(-1, keepdim=True) * _beside(scores, ratios)[:, None]
+
+
+def _beside(tensor: Tensor, values: Any) -> Tensor:
+    """The numbers as a tensor on the device of `tensor`."""
+    return upload(torch.as_tensor(values), tensor.device)

@@ -1,9 +1,9 @@
-"""What is recorded about a chosen token on request: its trace and its log-probabilities."""
+"""Chosen tokens, and what is recorded about them on request: their traces and their log-probabilities."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from counterpoint.completion import Candidate, Logprob, Ranking, TokenLogprobs, TraceStep
@@ -11,95 +11,149 @@ from counterpoint.methods.apply import Verdict
 from counterpoint.methods.maths import confidence, jsd
 from counterpoint.output.detokenizer import TokenTexts
 from counterpoint.output.transcript import ChosenToken
-from counterpoint.sampling.sampler import Sampler
+from counterpoint.sampling.readout import Readout
+from counterpoint.sampling.sampler import Position, draw, penalise, take_rows
 
 RANKED_TOKENS = 20
 
 
-class ScoredPosition(NamedTuple):
-    """One position of a text, after the method's rule."""
+class Choices(Readout):
+    """A token for each of some positions. Records are computed for all at once, and read with the tokens."""
 
-    verdict: Verdict
-    row: int
-    """Its row in the verdict."""
-    logits: Tensor
-    """The main branch's raw logits."""
-    seen: Sequence[int]
-    """The main branch's tokens before it."""
-    position: int
-    """Its place in the answer."""
+    def __init__(
+        self,
+        verdict: Verdict,
+        positions: Sequence[Position],
+        tokens: Tensor,
+        recorded: Sequence[int] | None = None,
+    ) -> None:
+        """`recorded` has the indices of the tokens that may be written. The default is all."""
+        super().__init__({"token": tokens})
+        self._verdict, self._positions = verdict, positions
+        if verdict.ruling.gate is not None:
+            self.tensors["gate"] = verdict.ruling.gate.to(tokens.device)
+        options = {index: positions[index].sampler.options for index in recorded or range(len(positions))}
+        traced = [index for index in options if options[index].trace]
+        with_logprobs = [index for index in options if options[index].logprobs is not None]
+        # Where each token's record stands in the tensors.
+        self._traced = {index: place for place, index in enumerate(traced)}
+        self._with_logprobs = {index: place for place, index in enumerate(with_logprobs)}
+        if traced:
+            self.tensors |= _trace_tensors(verdict, [positions[index] for index in traced])
+        if with_logprobs:
+            subset = [positions[index] for index in with_logprobs]
+            self.tensors |= _logprob_tensors(verdict, subset, take_rows(tokens, with_logprobs))
+
+    def token(self, index: int) -> int:
+        """The token at that position."""
+        return int(self.values["token"][index])
+
+    def chosen(self, index: int, texts: TokenTexts) -> ChosenToken:
+        """The token with its trace and its log-probabilities, where the options ask for them."""
+        gates = self.values.get("gate")
+        gate = None if gates is None else bool(gates[self._positions[index].row])
+        trace = self._trace_step(index, gate, texts) if index in self._traced else None
+        logprobs = self._token_logprobs(index, texts) if index in self._with_logprobs else None
+        return ChosenToken(self.token(index), gate, trace, logprobs)
+
+    def _trace_step(self, index: int, gate: bool | None, texts: TokenTexts) -> TraceStep:
+        values, place = self.values, self._traced[index]
+        weight, top = self._verdict.ruling.weight, self._positions[index].sampler.options.trace_top
+        plain_token = values["plain token"][place]
+        return TraceStep(
+            token_id=self.token(index),
+            text=texts.name(self.token(index)),
+            weight=float(values["weight"][place]) if isinstance(weight, Tensor) else weight,
+            gate=gate,
+            divergence=values["divergence"][place] if "divergence" in values else None,
+            effect=min(values["moved"][place] / 2, 1.0),
+            plain_token_id=plain_token,
+            plain_text=texts.name(plain_token),
+            confidence=values["confidence"][place],
+            rank_correlation=_rank_correlation(values["ruled"][place][: values["allowed"][place]]),
+            top=self._rankings(place, top, texts) if top else (),
+        )
+
+    def _rankings(self, place: int, top: int, texts: TokenTexts) -> tuple[Ranking, ...]:
+        """The best tokens of each branch, and last those of the method."""
+        names = [name for name, _ in _views(self._verdict)] + ["contrasted"]
+        columns = (self.values[name][place] for name in ("ranked", "ranked shares", "ranked count"))
+        rankings = []
+        for name, tokens, shares, count in zip(names, *columns, strict=True):
+            pairs = zip(tokens[: min(top, count)], shares, strict=False)
+            rankings.append(
+                Ranking(name, tuple(Candidate(token, texts.name(token), share) for token, share in pairs))
+            )
+        return tuple(rankings)
+
+    def _token_logprobs(self, index: int, texts: TokenTexts) -> TokenLogprobs:
+        place = self._with_logprobs[index]
+        count = min(self._positions[index].sampler.options.logprobs or 0, self.values["candidates"][place])
+        columns = (self.values[name][place][: 1 + count] for name in ("listed", "model", "contrasted"))
+        written, *top = (
+            Logprob(token, texts.name(token), model, contrasted)
+            for token, model, contrasted in zip(*columns, strict=True)
+        )
+        return TokenLogprobs(**vars(written), top=tuple(top))
 
 
-def record_choice(
-    token: int, gate: bool | None, scored: ScoredPosition, sampler: Sampler, texts: TokenTexts
-) -> ChosenToken:
-    """The token with its trace and its log-probabilities, where the options ask for them."""
-    options = sampler.options
-    trace = _trace_step(token, gate, scored, sampler, texts) if options.trace else None
-    logprobs = None if options.logprobs is None else _token_logprobs(token, scored, options.logprobs, texts)
-    return ChosenToken(token, gate, trace, logprobs)
-
-
-def _trace_step(
-    token: int, gate: bool | None, scored: ScoredPosition, sampler: Sampler, texts: TokenTexts
-) -> TraceStep:
-    verdict, row = scored.verdict, scored.row
-    main, *others = verdict.step.logprobs
-    rival = verdict.ruling.rival if verdict.ruling.rival is not None else next(iter(others), None)
-    plain_scores = main[row].masked_fill(~verdict.step.allowed[row], -math.inf)
-    plain_token = int(
-        sampler.draw(sampler.penalise(plain_scores, scored.logits, scored.seen), scored.position)
+def _trace_tensors(verdict: Verdict, positions: Sequence[Position]) -> dict[str, Tensor]:
+    """What the traces are made from. Each tensor has a row for each position."""
+    rows, ruling = [position.row for position in positions], verdict.ruling
+    main, allowed, scores = (
+        take_rows(whole, rows) for whole in (verdict.step.logprobs[0], verdict.step.allowed, verdict.scores)
     )
-    moved = verdict.scores[row].softmax(-1) - plain_scores.softmax(-1)
-    weight, top = verdict.ruling.weight, sampler.options.trace_top
-    return TraceStep(
-        token_id=token,
-        text=texts.name(token),
-        weight=float(weight[row]) if isinstance(weight, Tensor) else weight,
-        gate=gate,
-        divergence=None if rival is None else float(jsd(main[row], rival[row])),
-        effect=min(float(moved.abs().sum()) / 2, 1.0),
-        plain_token_id=plain_token,
-        plain_text=texts.name(plain_token),
-        confidence=float(confidence(main[row])),
-        rank_correlation=_rank_correlation(verdict, row, plain_scores),
-        top=_rankings(verdict, row, top, texts) if top else (),
-    )
+    plain_scores = main.masked_fill(~allowed, -math.inf)
+    likeliest = plain_scores.topk(min(RANKED_TOKENS, main.shape[1])).indices
+    tensors = {
+        "plain token": draw(penalise(plain_scores, positions), positions),
+        "moved": (scores.softmax(-1) - plain_scores.softmax(-1)).abs().sum(-1),
+        "confidence": confidence(main),
+        "allowed": allowed.sum(-1),
+        "ruled": take_rows(ruling.scores, rows).gather(-1, likeliest),
+    }
+    if isinstance(ruling.weight, Tensor):
+        tensors["weight"] = take_rows(ruling.weight.to(main.device), rows).reshape(len(rows))
+    rival = ruling.rival if ruling.rival is not None else next(iter(verdict.step.logprobs[1:]), None)
+    if rival is not None:
+        tensors["divergence"] = jsd(main, take_rows(rival, rows))
+    top = max(position.sampler.options.trace_top for position in positions)
+    if top:
+        views = [take_rows(logprobs, rows) for _, logprobs in _views(verdict)] + [scores.log_softmax(-1)]
+        best = torch.stack(views, dim=1).topk(min(top, main.shape[1]))  # [rows, views, top]
+        tensors["ranked"], tensors["ranked shares"] = best.indices, best.values.exp()
+        tensors["ranked count"] = best.values.isfinite().sum(-1)
+    return tensors
 
 
-def _rankings(verdict: Verdict, row: int, top: int, texts: TokenTexts) -> tuple[Ranking, ...]:
-    """The best tokens of each branch, and last those of the method."""
+def _views(verdict: Verdict) -> list[tuple[str, Tensor]]:
+    """Each branch's log-probabilities by its name, and the rule's rival if that is none of them."""
     names = [branch.name for branch in verdict.method.branches()]
-    views = [(name, logprobs[row]) for name, logprobs in zip(names, verdict.step.logprobs, strict=True)]
+    views = list(zip(names, verdict.step.logprobs, strict=True))
     rival = verdict.ruling.rival
     if rival is not None and all(rival is not logprobs for logprobs in verdict.step.logprobs):
-        views.append(("rival", rival[row]))
-    views.append(("contrasted", verdict.scores[row].log_softmax(-1)))
-
-    rankings = []
-    for name, logprobs in views:
-        best = logprobs.topk(min(top, int(logprobs.isfinite().sum())))
-        pairs = zip(best.indices.tolist(), best.values.exp().tolist(), strict=True)
-        candidates = tuple(Candidate(token, texts.name(token), share) for token, share in pairs)
-        rankings.append(Ranking(name, candidates))
-    return tuple(rankings)
+        views.append(("rival", rival))
+    return views
 
 
-def _rank_correlation(verdict: Verdict, row: int, plain_scores: Tensor) -> float:
-    """Spearman's rho between the main branch's ranks of its best tokens and the method's."""
-    count = min(RANKED_TOKENS, int(verdict.step.allowed[row].sum()))
-    best = plain_scores.topk(count).indices
-    order = verdict.ruling.scores[row][best].argsort(descending=True, stable=True).tolist()
+def _rank_correlation(ruled: Sequence[float]) -> float:
+    """Spearman's rho between the main branch's ranks of its best tokens and the method's scores of them."""
+    count = len(ruled)
+    order = sorted(range(count), key=lambda rank: -ruled[rank])
     squares = sum((new - old) ** 2 for new, old in enumerate(order))
     return float(1 - 6 * squares / max(count**3 - count, 1))
 
 
-def _token_logprobs(token: int, scored: ScoredPosition, top: int, texts: TokenTexts) -> TokenLogprobs:
-    verdict, row = scored.verdict, scored.row
-    main, contrasted = verdict.step.logprobs[0][row], verdict.scores[row].log_softmax(-1)
-
-    def entry(index: int) -> Logprob:
-        return Logprob(index, texts.name(index), float(main[index]), float(contrasted[index]))
-
-    best = contrasted.topk(min(top, int(verdict.candidates[row].sum()))).indices.tolist()
-    return TokenLogprobs(**vars(entry(token)), top=tuple(map(entry, best)))
+def _logprob_tensors(verdict: Verdict, positions: Sequence[Position], tokens: Tensor) -> dict[str, Tensor]:
+    """The log-probabilities of each position's token, and after it those of the method's best tokens."""
+    rows = [position.row for position in positions]
+    contrasted = take_rows(verdict.scores, rows).log_softmax(-1)
+    top = max(position.sampler.options.logprobs or 0 for position in positions)
+    best = contrasted.topk(min(top, contrasted.shape[1])).indices
+    listed = torch.cat([tokens.clamp_min(0)[:, None], best], dim=1)
+    return {
+        "listed": listed,
+        "model": take_rows(verdict.step.logprobs[0], rows).gather(-1, listed),
+        "contrasted": contrasted.gather(-1, listed),
+        "candidates": take_rows(verdict.candidates, rows).sum(-1),
+    }

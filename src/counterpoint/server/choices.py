@@ -8,15 +8,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from transformers.utils.chat_parsing import ResponseParser
-
 from counterpoint.completion import Check, CheckedSentence, Citation, Completion, Piece, TraceStep
-from counterpoint.output.reasoning import THINK_END
+from counterpoint.output.reasoning import UNWANTED_REASONING
 from counterpoint.output.stops import SpecialTokenStops, StopFinder
+from counterpoint.prompts.reasoning_formats import REASONING_FIELDS, THINK_TAGS
 from counterpoint.server.errors import ApiError
 from counterpoint.server.logprobs import ContentLogprobs, ContentToken
 from counterpoint.server.service import ServedChoice, Service
-from counterpoint.server.tools import REASONING_FIELDS, ToolOffer
+from counterpoint.server.token_parser import TokenParser
+from counterpoint.server.tools import ToolOffer
 
 S = TypeVar("S", Citation, CheckedSentence)
 
@@ -63,7 +63,7 @@ class ChoiceReader:
         if choice.options.logprobs is not None or choice.options.trace_top:
             service.grammars.token_bytes(0)  # builds the table now, away from the event loop
         if choice.options.logprobs is not None:
-            self._logprobs = ContentLogprobs(service.grammars.token_bytes)
+            self._logprobs = ContentLogprobs(service.grammars.token_bytes, self._texts.reasoning)
 
     def read(self, piece: Piece) -> ChoiceDelta:
         """What the next piece adds. After the last one, `completion`, `citations` and `check` are set."""
@@ -74,6 +74,7 @@ class ChoiceReader:
             delta.finish_reason = completion.finish_reason
         if completion and completion.reasoning:
             self.reasoning_tokens = self._count_reasoning(completion.token_ids)
+            delta.notes += [note for note in completion.notes if note == UNWANTED_REASONING]
         if completion and completion.abstained:
             delta.text += completion.text  # no token wrote it, so there is nothing to parse
         else:
@@ -101,8 +102,8 @@ class ChoiceReader:
 
     def _count_reasoning(self, tokens: Sequence[int]) -> int:
         """The tokens up to the end of the reasoning, or all if it never ends."""
-        counts = range(len(tokens))
-        return bisect_left(counts, True, key=lambda count: THINK_END in self._texts.decode(tokens[:count]))
+        counts, end = range(len(tokens)), (self._texts.reasoning or THINK_TAGS).end
+        return bisect_left(counts, True, key=lambda count: end in self._texts.decode(tokens[:count]))
 
     def _add_content(self, text: str, delta: ChoiceDelta) -> None:
         delta.text += text
@@ -129,9 +130,8 @@ class ParsingReader(ChoiceReader):
         super().__init__(choice, service)
         options = choice.options
         self._offer = offer
-        self._parser: ResponseParser | None = service.tool_format.parser(
-            choice.stream.prompt_token_ids, offer
-        )
+        self._format = service.tool_format
+        self._parser: TokenParser | None = self._format.parser(choice.stream.prompt_token_ids, offer)
         self._special_stops = SpecialTokenStops(options.stop, self._texts.silent)
         self._stops = StopFinder(self._special_stops.stops, options.first_line)
         self._stop_tokens = {*options.stop_token_ids, *(() if options.ignore_eos else service.llm.info.eos)}
@@ -151,7 +151,7 @@ class ParsingReader(ChoiceReader):
             message = "The model did not finish the required call. Drop stop, or try another seed."
             raise ApiError(400, message, param="tool_choice", code="tool_use_failed")
 
-    def _parse(self, parser: ResponseParser, piece: Piece, delta: ChoiceDelta) -> None:
+    def _parse(self, parser: TokenParser, piece: Piece, delta: ChoiceDelta) -> None:
         tokens = deque(token for token in piece.token_ids if token not in self._stop_tokens)
         entries = deque(piece.logprobs)
         try:
@@ -160,7 +160,7 @@ class ParsingReader(ChoiceReader):
                     self._logprobs.add([entries.popleft()])
                 self._feed(parser, tokens.popleft(), delta)
             if piece.completion:
-                self._read_events(parser.finalize()[1], delta)
+                self._read_events(parser.finish(), delta)
         except (ValueError, KeyError, TypeError, RecursionError):
             self._parser = None
             if self._logprobs:
@@ -170,28 +170,29 @@ class ParsingReader(ChoiceReader):
         if piece.completion:
             self._add_content(self._held_text(), delta)
 
-    def _feed(self, parser: ResponseParser, token: int, delta: ChoiceDelta) -> None:
+    def _feed(self, parser: TokenParser, token: int, delta: ChoiceDelta) -> None:
         self._token_count += 1
         if token in self._special_stops.placeholders:
             self._add_unless_stopped(self._special_stops.placeholders[token], delta)
             if self._stops.found:
                 return
         self._unreported.append(token)
-        # The parser spells out a control token that is none of its delimiters.
-        control = self._texts.silent.get(token, "")
-        self._read_events(parser.feed([token]), delta, control)
-        if control and self._logprobs:
+        self._read_events(parser.feed(token), delta)
+        if token in self._texts.special and self._logprobs:
             self._logprobs.skip()
 
-    def _read_events(self, events: Sequence[dict[str, Any]], delta: ChoiceDelta, control: str = "") -> None:
+    def _read_events(self, events: Sequence[dict[str, Any]], delta: ChoiceDelta) -> None:
         for event in events:
             name = event["field"]
             if event["type"] == "region_close" and name == "tool_calls":
-                for call in event["value"] if isinstance(event["value"], list) else [event["value"]]:
-                    self._add_call(call["function"], delta)
+                if self._format.is_cut_off(self._texts.decode(self._unreported)):
+                    raise ValueError("the call does not end")
+                calls = [self._checked(function) for function in self._format.functions(event["value"])]
+                for function in calls:
+                    self._add_call(function, delta)
                 self._unreported = []
             elif event["type"] == "region_chunk" and name in ("content", *REASONING_FIELDS):
-                self._add_text(name, event["text"].removesuffix(control), delta)
+                self._add_text(name, event["text"], delta)
                 self._unreported = []
             if event["type"] == "region_close" and name != "content" and self._logprobs:
                 self._logprobs.skip()
@@ -215,7 +216,8 @@ class ParsingReader(ChoiceReader):
     def _held_text(self) -> str:
         return self._special_stops.hide(self._stops.flush())
 
-    def _add_call(self, function: dict[str, Any], delta: ChoiceDelta) -> None:
+    def _checked(self, function: dict[str, Any]) -> dict[str, str]:
+        """A call with its arguments as JSON text. Raises if it is not one that the client could run."""
         name = function["name"]
         # Arguments under any other key would be lost, and the tool run without them.
         given = (function["arguments"] if len(function) > 1 else None) or {}
@@ -224,10 +226,14 @@ class ParsingReader(ChoiceReader):
             raise ValueError("not a call of an offered tool")
         # Raises for NaN and for half of a surrogate pair, which Python reads and a response cannot hold.
         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode().decode()
+        return {"name": name, "arguments": text}
+
+    def _add_call(self, function: dict[str, str], delta: ChoiceDelta) -> None:
+        name = function["name"]
         if self._call_count and not self._offer.parallel:
             delta.notes.append(f"A further call of {name} was left out, as parallel_tool_calls is false.")
             return
         # Nine letters and digits, which is the only form that Mistral's templates take back.
         call = {"index": self._call_count, "id": uuid.uuid4().hex[:9], "type": "function"}
-        delta.calls.append(call | {"function": {"name": name, "arguments": text}})
+        delta.calls.append(call | {"function": function})
         self._call_count += 1

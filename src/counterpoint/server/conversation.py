@@ -144,7 +144,8 @@ class ConversationHandler(Handler[B]):
             answer_grammar = format_as_lark(answer_format)
         if not (self._offer.must_call or self._offer.strict or answer_grammar):
             return answer_format
-        return {"type": "lark", "grammar": self._service.tool_format.grammar(self._offer, answer_grammar)}
+        grammar = self._service.tool_format.grammar(self._offer, answer_grammar)
+        return {"type": "lark", "grammar": grammar, "with_answer_start": True}
 
     def _template_arguments(self, body: ChatBody) -> dict[str, Any]:
         service, given = self._service, body.chat_template_kwargs or {}

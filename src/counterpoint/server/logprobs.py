@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from counterpoint.completion import Logprob, TokenLogprobs
-from counterpoint.output.reasoning import THINK_END
+from counterpoint.prompts.reasoning_formats import THINK_TAGS, ReasoningFormat
 
 # OpenAI's stand-in for minus infinity, which JSON cannot hold.
 LOWEST_LOGPROB = -9999.0
@@ -59,9 +59,12 @@ class _Pending:
 class ContentLogprobs:
     """Follows one answer, and gives out each token once it is known how much of it is content."""
 
-    def __init__(self, token_bytes: Callable[[int], bytes | None]) -> None:
+    def __init__(
+        self, token_bytes: Callable[[int], bytes | None], reasoning: ReasoningFormat | None = None
+    ) -> None:
         """`token_bytes` gives a token's bytes, or `None` where the tokenizer does not tell."""
         self._token_bytes = token_bytes
+        self._reasoning = reasoning or THINK_TAGS
         self._pending: deque[_Pending] = deque()
         self._settled: list[ContentToken] = []
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -85,8 +88,7 @@ class ContentLogprobs:
         pattern = re.compile(_INVALID_BYTES.join(map(re.escape, re.split("\ufffd+", content))))
         # The content can repeat what stood in reasoning or a call, so it is looked for after those first.
         skipped = len(pending[: self._skipped_bytes].decode(errors="surrogateescape"))
-        if THINK_END in spelled:
-            skipped = max(skipped, spelled.index(THINK_END) + len(THINK_END))
+        skipped = max(skipped, self._reasoning.answer_offset(spelled))
         found = pattern.search(spelled, skipped) or pattern.search(spelled)
         # Not found means that the tokenizer's decoder edits the text, and then tokens are given whole.
         start, end = found.span() if found else (0, len(spelled))

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from counterpoint.completion import Citation
-from counterpoint.output.reasoning import THINK_END
+from counterpoint.prompts.reasoning_formats import THINK_TAGS
 from counterpoint.server.blocks import Block, CitableBlock, TextBlock, read_citable
 from counterpoint.server.body import LenientModel, List, Stops
 from counterpoint.server.choices import ChoiceDelta
@@ -266,7 +266,9 @@ class MessagesHandler(ConversationHandler[MessagesBody]):
 
     def _ending(self) -> Json:
         if self._total.finish_reason == "stop":
-            answer = self._service.token_texts.decode(self._total.token_ids).rpartition(THINK_END)[2]
+            texts = self._service.token_texts
+            written = texts.decode(self._total.token_ids)
+            answer = written[(texts.reasoning or THINK_TAGS).answer_offset(written) :]
             if met := [stop for stop in self._readers[0].choice.options.stop if stop in answer]:
                 return {"stop_reason": "stop_sequence", "stop_sequence": min(met, key=answer.index)}
         return {"stop_reason": STOP_REASONS[self._total.finish_reason or "stop"], "stop_sequence": None}

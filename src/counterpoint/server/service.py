@@ -109,7 +109,7 @@ class Service:
             llm.check("", **settings.checking)  # loads a probe and a verifier now, or says why it cannot
         self.token_texts = TokenTexts(llm.tokenizer)
         self.grammars = Grammars(llm.tokenizer, llm.info.vocabulary_size, llm.info.eos)
-        self.tool_format = ToolFormat(llm.tokenizer, llm.info, self.grammars)
+        self.tool_format = ToolFormat(llm.tokenizer, self.token_texts, self.grammars)
         self.metrics = Metrics(lambda: llm.stats, lambda: self.healthy, self.catalog.default.name)
         self._capacity = llm.max_batch + settings.limits.max_queue
         self._unfinished = 0

@@ -8,25 +8,38 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 from transformers import PreTrainedTokenizerBase
-from transformers.cli.serving.utils import get_response_template
 from transformers.utils.chat_parsing import ResponseParser
-from transformers.utils.chat_parsing.response_templates import load_response_template
+from transformers.utils.chat_parsing.response_templates import ResponseTemplate, load_response_template
 
-from counterpoint.models.info import ModelInfo
-from counterpoint.prompts.builder import PromptBuilder
+from counterpoint.errors import first_line, warn
+from counterpoint.output.detokenizer import TokenTexts
+from counterpoint.prompts.reasoning_formats import REASONING_FIELDS, THINK_TAGS
 from counterpoint.sampling.grammar import ANY_TEXT, Grammars, schema_as_lark
 from counterpoint.server.body import LenientModel
+from counterpoint.server.call_formats import (
+    SAMPLE_ARGUMENTS,
+    SAMPLE_NAME,
+    TAGGED_JSON,
+    Function,
+    call_format,
+    parsed_functions,
+    response_template,
+)
 from counterpoint.server.errors import refusal
+from counterpoint.server.token_parser import ControlTokens, TokenParser
 
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-_NAME, _ARGUMENTS = "sample_function", {"sample_key": "sample_value"}
+_SAMPLE_TOOL = {"name": SAMPLE_NAME, "description": "", "parameters": {"type": "object", "properties": {}}}
 _SAMPLE: list[Any] = [
     {"role": "user", "content": "Call it."},
     {
         "role": "assistant",
         "content": "",
         "tool_calls": [
-            {"id": "call00000", "type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
+            {
+                "id": "call00000",
+                "type": "function",
+                "function": {"name": SAMPLE_NAME, "arguments": SAMPLE_ARGUMENTS},
+            }
         ],
     },
 ]
@@ -70,25 +83,47 @@ class ToolOffer:
 
 
 class ToolFormat:
-    """How one model writes tool calls and reasoning, by its chat template and its response template."""
+    """How one model writes tool calls: by its tokenizer's response template, or else by its chat template."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, info: ModelInfo, grammars: Grammars) -> None:
-        self._tokenizer = tokenizer
-        self._grammars = grammars
-        config: Any = info  # transformers reads only its model_type
-        given = get_response_template(tokenizer, config)
-        self._template = load_response_template(given) if given and grammars.available else None
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, texts: TokenTexts, grammars: Grammars) -> None:
+        self._tokenizer, self._texts, self._grammars = tokenizer, texts, grammars
+        chat_template = str(tokenizer.chat_template)
+        added = tokenizer.get_added_vocab().items()
+        markup = {index: text for text, index in added if text.strip() and text in chat_template}
+
+        self._template = _own_response_template(tokenizer)
+        has_own_calls = self._template is not None and "tool_calls" in self._template.fields
+        self._calls = None if has_own_calls else call_format(chat_template)
+        if self._calls:
+            # Many fine-tunes of Qwen2.5 reason in these tags, and keep a template that does not show them.
+            reasoning = texts.reasoning or (THINK_TAGS if self._calls is TAGGED_JSON else None)
+            self._template = load_response_template(response_template(self._calls, reasoning))
+        self._controls = ControlTokens(markup | texts.special)
+
         fields = self._template.fields if self._template else {}
-        self.can_call = "tool_calls" in fields and "tools" in str(tokenizer.chat_template)
-        # The library itself separates only <think> from an answer. Other reasoning needs the parser.
-        has_think_tags = PromptBuilder(tokenizer, info.name).can_think
-        self.parses_reasoning = not has_think_tags and any(name in fields for name in REASONING_FIELDS)
-        self.can_reason = has_think_tags or self.parses_reasoning
+        self.can_call = "tool_calls" in fields and "tools" in chat_template
+        self.parses_reasoning = not texts.reasoning and any(name in fields for name in REASONING_FIELDS)
+        """Whether only the response parser can tell this model's reasoning from its answer."""
+        self.can_reason = bool(texts.reasoning) or (self.parses_reasoning and not self._calls)
 
-    def parser(self, prompt: Sequence[int], offer: ToolOffer) -> ResponseParser:
+    def parser(self, prompt: Sequence[int], offer: ToolOffer) -> TokenParser:
         """A parser for the tokens that follow this prompt."""
         assert self._template is not None
-        return ResponseParser(self._template, list(prompt), tools=offer.as_json(), tokenizer=self._tokenizer)
+        prefix, reasoning = self._texts.decode(prompt), self._texts.reasoning
+        if self._calls:
+            prefix = reasoning.start if reasoning and reasoning.phase_after(prefix) == "thinking" else ""
+        parser = ResponseParser(self._template, prefix, tools=offer.as_json())
+        return TokenParser(parser, self._texts, self._controls)
+
+    def is_cut_off(self, call: str) -> bool:
+        """Whether a call in tags lacks its end. Unlike JSON it would parse, and lose arguments."""
+        assert self._template is not None
+        field = self._template.fields["tool_calls"]
+        return field.content == "xml-inline" and bool(field.close_re) and not field.close_re.search(call)
+
+    def functions(self, value: Any) -> list[Function]:
+        """The calls in what the parser gave for a `tool_calls` field."""
+        return self._calls.functions(value) if self._calls else parsed_functions(value)
 
     def grammar(self, offer: ToolOffer, answer_grammar: str | None) -> str:
         """A Lark grammar for the offer's calls.
@@ -117,32 +152,34 @@ class ToolFormat:
         calls = 'call ("\\n"? call)*' if repeats else "call"
         if offer.must_call:
             return "\n".join([f"start: {calls}", *rules])
+        lead = self._grammars.answer_start
         if answer_grammar:
-            return "\n".join([f"start: {calls} | answer", f"answer: %lark {{\n{answer_grammar}\n}}", *rules])
+            return "\n".join(
+                [f"start: {calls} | {lead} answer", f"answer: %lark {{\n{answer_grammar}\n}}", *rules]
+            )
         # Free text could spell out a call that escapes its schema, unless a control token opens it.
         if not literal(before).startswith("<"):
             raise refusal("tools", "with strict need tool_choice set to required on this model. Drop strict.")
-        return "\n".join([f"start: {ANY_TEXT} ({calls})?", *rules])
+        start = f"{calls} | {lead} {ANY_TEXT}" if lead else f"{ANY_TEXT} ({calls})?"
+        return "\n".join([f"start: {start}", *rules])
 
     def _call_parts(self, param: str) -> tuple[str, str, str | None]:
         """The text before a call's name, up to its arguments, and after them if they are JSON."""
-        before, name, rest = self._sample_call.partition(_NAME)
+        before, name, rest = self._sample_call.partition(SAMPLE_NAME)
         if not name:
             raise refusal(param, "cannot be enforced, as this model's template shows no call. Use auto.")
-        between, arguments, after = rest.partition(json.dumps(_ARGUMENTS))
+        between, arguments, after = rest.partition(json.dumps(SAMPLE_ARGUMENTS))
         return (before, between, after) if arguments else (before, rest[:1], None)
 
     @cached_property
     def _sample_call(self) -> str:
         """A call as the chat template writes it, or nothing if the template shows none."""
+        if self._calls:
+            return self._calls.sample
         assert self._template is not None
-        tool = {"name": _NAME, "description": "", "parameters": {"type": "object", "properties": {}}}
         try:
-            text = self._tokenizer.apply_chat_template(
-                _SAMPLE,
-                tools=[{"type": "function", "function": tool}],
-                tokenize=False,
-            )
+            tools: list[Any] = [{"type": "function", "function": _SAMPLE_TOOL}]
+            text = self._tokenizer.apply_chat_template(_SAMPLE, tools=tools, tokenize=False)
         except Exception:  # a template is a program, and can raise anything
             return ""
         turn, field = self._template.truncate_past_last_anchor(str(text)), self._template.fields["tool_calls"]
@@ -152,3 +189,15 @@ class ToolFormat:
         closing = field.close_re and field.close_re.search(turn, opening.end())
         call: str = turn[opening.start() : closing.end() if closing else None]
         return call.strip().removesuffix(str(self._tokenizer.eos_token))
+
+
+def _own_response_template(tokenizer: PreTrainedTokenizerBase) -> ResponseTemplate | None:
+    given = getattr(tokenizer, "response_template", None)
+    try:
+        return load_response_template(given) if given else None
+    except ValueError as error:
+        warn(
+            f"The tokenizer's response template is not used: {first_line(error)} "
+            "A newer release of transformers may be able to read it."
+        )
+        return None

@@ -8,9 +8,10 @@ from counterpoint.engine.base import BaseJob, H
 from counterpoint.engine.lane import Lane, extend_all
 from counterpoint.errors import GenerationError
 from counterpoint.sampling.batch import SampleRequest
+from counterpoint.sampling.readout import Readout
 
-Need = Sequence[Lane] | SampleRequest
-"""What a job waits for: the model's outputs on these lanes, or tokens to be sampled."""
+Need = Sequence[Lane] | SampleRequest | Readout
+"""What a job waits for: the model's outputs on these lanes, tokens to be sampled, or tensors to be read."""
 Steps = Generator[Need, None, None]
 
 
@@ -27,7 +28,7 @@ class Job(BaseJob[H], ABC):
         self.live_lanes = list(lanes)
         """Every lane whose cache this job must free, forks included."""
         self.waiting_on: Sequence[Lane] = ()
-        self.sample_request: SampleRequest | None = None
+        self.sample_request: SampleRequest | Readout | None = None
         self.runs_alone = False
         self.has_run = False
         """Whether the model has given it any output yet."""
@@ -59,7 +60,7 @@ class Job(BaseJob[H], ABC):
                 self.has_run |= bool(self.waiting_on)
                 self.sample_request = None
                 need = next(self._steps)
-                if isinstance(need, SampleRequest):
+                if isinstance(need, SampleRequest | Readout):
                     self.waiting_on, self.sample_request = (), need
                 else:
                     self.waiting_on = need

@@ -1,17 +1,18 @@
 """Beam search over a method's summed scores. It ranks and stops as transformers does by default."""
 
-import math
+from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from counterpoint.engine.jobs.base import Steps
+from counterpoint.engine.jobs.base import Need, Steps
 from counterpoint.engine.jobs.text import TextJob
 from counterpoint.engine.lane import Lane
 from counterpoint.output.transcript import Transcript
-from counterpoint.runners.base import Output
-from counterpoint.sampling.trace import ScoredPosition
+from counterpoint.runners.base import Output, upload
+from counterpoint.sampling.sampler import penalise
+from counterpoint.sampling.trace import Choices
 
 
 @dataclass(frozen=True)
@@ -32,37 +33,38 @@ class BeamSearchJob(TextJob):
         finished: list[tuple[float, Transcript]] = []  # best first
         while beams and self._can_improve(beams[0], finished):
             yield [lane.ask() for beam in beams for lane in beam.lanes]
-            successors = self._extend(beams, finished)
+            successors = yield from self._extend(beams, finished)
             # The prompt's lanes stay, so that beams can share them again after a preemption.
             self.drop(lane for beam in beams if beam.lanes is not self.lanes for lane in beam.lanes)
             beams = successors
         best = finished[0][1]
         self._publish(best.whole(), best)
 
-    def _extend(self, beams: list[Beam], finished: list[tuple[float, Transcript]]) -> list[Beam]:
+    def _extend(
+        self, beams: list[Beam], finished: list[tuple[float, Transcript]]
+    ) -> Generator[Need, None, list[Beam]]:
         """The best continuations that go on. Those that end join `finished`."""
-        width, position = self.spec.options.beams, len(beams[0].transcript)
+        width = self.spec.options.beams
         by_beam = [[lane.take() for lane in beam.lanes] for beam in beams]
         outputs = [Output.joined(rows) for rows in zip(*by_beam, strict=True)]
         texts = [beam.lanes[0].tokens for beam in beams]
         verdict = self._apply_rule(outputs, texts, [beam.state for beam in beams])
-        scored = [
-            ScoredPosition(verdict, row, outputs[0].logits[row], text, position)
-            for row, text in enumerate(texts)
-        ]
-        rows = [beam.total + self._penalised_scores(scored[row]) for row, beam in enumerate(beams)]
-        totals = torch.stack(rows)  # [beams, vocabulary]
+        positions = self._positions(outputs[0], texts)
+        scores = penalise(verdict.scores, positions)  # [beams, vocabulary]
+        totals = scores + upload(torch.tensor([[beam.total] for beam in beams]), scores.device)
         # Enough candidates that `width` remain when every beam offers every stop token.
-        best = totals.flatten().topk(min(width * max(2, 1 + len(self.sampler.stop_tokens)), totals.numel()))
+        best = yield from self._best(totals, width * max(2, 1 + len(self.sampler.stop_tokens)))
+        tokens = upload(torch.tensor([token for _, _, token in best]), scores.device)
+        choices = Choices(verdict, [positions[row] for _, row, _ in best], tokens)
+        yield choices
 
         successors: list[Beam] = []
-        for rank, (total, index) in enumerate(zip(best.values.tolist(), best.indices.tolist(), strict=True)):
-            if total == -math.inf or len(successors) == width:
+        for rank, (total, row, token) in enumerate(best):
+            if len(successors) == width:
                 break
-            row, token = divmod(index, totals.shape[1])
             parent = beams[row]
             transcript = parent.transcript.fork()
-            transcript.add(self._record(token, scored[row]))
+            transcript.add(choices.chosen(rank, self.spec.texts))
             if not transcript.finish_reason:
                 lanes = self._fork(parent.lanes, [token], self.lanes)
                 successors.append(Beam(lanes, transcript, verdict.state(row), total))

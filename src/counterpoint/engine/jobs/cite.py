@@ -12,7 +12,6 @@ from counterpoint.engine.lane import Lane
 from counterpoint.errors import GenerationError
 from counterpoint.methods.apply import LOWEST_LOGPROB
 from counterpoint.output.detokenizer import Detokenizer
-from counterpoint.output.reasoning import ReasoningSplitter
 from counterpoint.output.spec import GenerationSpec
 from counterpoint.runners.base import Output
 from counterpoint.sentences import sentence_spans
@@ -72,7 +71,7 @@ def _sentence_membership(
     spec: GenerationSpec, tokens: Sequence[int], sentences: Sequence[tuple[int, int]]
 ) -> Tensor:
     """[sentences, tokens]: 1 where a token writes part of a sentence. Reasoning and EOS belong to none."""
-    detokenizer, splitter = Detokenizer(spec.texts, spec.continues_text), ReasoningSplitter(spec.phase)
+    detokenizer, splitter = Detokenizer(spec.texts, spec.continues_text), spec.reasoning_splitter()
     spans: list[tuple[int, int]] = []
     written = 0
     for count, token in enumerate(tokens, 1):

@@ -7,8 +7,9 @@ import torch
 from counterpoint.engine.jobs.base import Steps
 from counterpoint.engine.jobs.text import TextJob
 from counterpoint.methods.base import Lookahead
-from counterpoint.runners.base import Output
-from counterpoint.sampling.trace import ScoredPosition
+from counterpoint.runners.base import Output, upload
+from counterpoint.sampling.sampler import penalise
+from counterpoint.sampling.trace import Choices
 
 
 class SearchJob(TextJob):
@@ -25,17 +26,21 @@ class SearchJob(TextJob):
 
         while not transcript.finish_reason:
             verdict = self._apply_rule([output], [lane.tokens], [None])
-            scored = ScoredPosition(verdict, 0, output.logits[0], lane.tokens, len(transcript))
-            best = self._penalised_scores(scored).topk(min(method.width, int(verdict.candidates.sum())))
-            tokens = best.indices.tolist()
+            positions = self._positions(output, [lane.tokens])
+            best = yield from self._best(penalise(verdict.scores, positions), method.width)
+            scores, _, tokens = zip(*best, strict=True)
             trials = [self._fork([lane], [token], [lane])[0] for token in tokens]
             yield [trial.ask(hidden=1) for trial in trials]
             outputs = [trial.take() for trial in trials]
             hidden = Output.joined(outputs).hidden
             assert hidden is not None
-            winner = int(method.rank(best.values.exp(), hidden.float(), history).argmax())
+            probabilities = upload(torch.tensor(scores), hidden.device).exp()
+            first = method.rank(probabilities, hidden.float(), history).argmax()[None]
+            choices = Choices(verdict, positions, upload(torch.tensor(tokens), hidden.device)[first])
+            yield choices
 
-            choice = self._record(tokens[winner], scored)
+            choice = choices.chosen(0, self.spec.texts)
+            winner = tokens.index(choice.token)
             if choice.trace:
                 # The choice is not a distribution: either all of it moved, or none.
                 effect = float(choice.token != choice.trace.plain_token_id)

@@ -1,11 +1,11 @@
 """What the jobs that write text have in common: generation, beam search and contrastive search."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 from counterpoint.completion import Completion, Piece
@@ -15,10 +15,10 @@ from counterpoint.engine.lane import Lane
 from counterpoint.methods import Opening
 from counterpoint.methods.apply import Verdict, apply_method, no_finite_score
 from counterpoint.output.handle import TextHandle
-from counterpoint.output.transcript import ChosenToken, Transcript
+from counterpoint.output.transcript import Transcript
 from counterpoint.runners.base import Output
-from counterpoint.sampling.sampler import Sampler
-from counterpoint.sampling.trace import ScoredPosition, record_choice
+from counterpoint.sampling.readout import Readout
+from counterpoint.sampling.sampler import Position, Sampler
 
 
 class Reviewer(Protocol):
@@ -104,13 +104,18 @@ class TextJob(Job[TextHandle]):
             previous=[text[-1] for text in texts],
         )
 
-    def _penalised_scores(self, scored: ScoredPosition) -> Tensor:
-        scores = self.sampler.penalise(scored.verdict.scores[scored.row], scored.logits, scored.seen)
-        if not torch.isfinite(scores.max()):
-            raise no_finite_score(self.spec.method)
-        return scores
+    def _positions(self, main: Output, texts: Sequence[list[int]]) -> list[Position]:
+        """The position after each of the `texts`, for which `main` has the main branch's logits."""
+        place = len(texts[0]) - self._prompt_lengths[0]
+        return [Position(self.sampler, place, text, row, main, row) for row, text in enumerate(texts)]
 
-    def _record(self, token: int, scored: ScoredPosition) -> ChosenToken:
-        gates = scored.verdict.ruling.gate
-        gate = None if gates is None else bool(gates[scored.row])
-        return record_choice(token, gate, scored, self.sampler, self.spec.texts)
+    def _best(self, scores: Tensor, count: int) -> Generator[Need, None, list[tuple[float, int, int]]]:
+        """The best finite scores of all rows, each with its row and token. Every row must have one."""
+        best, width = scores.flatten().topk(min(count, scores.numel())), scores.shape[1]
+        rows, tokens = best.indices // width, best.indices % width
+        readout = Readout({"score": best.values, "row": rows, "token": tokens, "highest": scores.amax(-1)})
+        yield readout
+        if not all(map(math.isfinite, readout.values["highest"])):
+            raise no_finite_score(self.spec.method)
+        found = zip(*(readout.values[name] for name in ("score", "row", "token")), strict=True)
+        return [(score, row, token) for score, row, token in found if score > -math.inf]

@@ -1,6 +1,6 @@
 """Applies a low-rank adapter to some of a pass's tokens, leaving the model's weights as they are."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
@@ -46,25 +46,38 @@ class Adapter:
             outputs.addmm_(inputs.to(outputs) @ down.T, up.T)
 
     @contextmanager
-    def applied(self, tokens: slice) -> Iterator[None]:
-        """Add the adapter to those tokens of any forward pass of the model inside this block."""
+    def applied(self, tokens: slice, uncalled: Collection[nn.Module] = ()) -> Iterator[None]:
+        """Add the adapter to those tokens of any forward pass of the model inside this block.
+
+        The model reads the weights of the `uncalled` layers itself. So those are replaced, for every token.
+        """
 
         def hook(layer: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> None:
             self.add(layer, inputs[0].flatten(0, -2)[tokens], outputs.flatten(0, -2)[tokens])
 
-        handles = [layer.register_forward_hook(hook) for layer in self._factors]
+        handles = [layer.register_forward_hook(hook) for layer in self._factors if layer not in uncalled]
+        weights = {layer: layer.get_parameter("weight") for layer in self._factors if layer in uncalled}
         try:
+            for layer, weight in weights.items():
+                down, up = self._factors[layer]
+                layer.weight = nn.Parameter(weight + (up @ down).to(weight), requires_grad=False)
             yield
         finally:
+            for layer, weight in weights.items():
+                layer.weight = weight
             for handle in handles:
                 handle.remove()
 
 
-def variant_applied(variant: Variant, tokens: slice) -> AbstractContextManager[None]:
+def variant_applied(
+    variant: Variant, tokens: slice, uncalled: Collection[nn.Module] = ()
+) -> AbstractContextManager[None]:
     """Return a context in which those tokens of the model's own forward pass see the variant's weights."""
     if variant is None:
         return nullcontext()
-    assert isinstance(variant, Adapter | Unadapted)
+    if isinstance(variant, Adapter):
+        return variant.applied(tokens, uncalled)
+    assert isinstance(variant, Unadapted)
     return variant.applied(tokens)
 
 

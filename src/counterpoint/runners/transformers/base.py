@@ -2,7 +2,9 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +12,10 @@ from transformers import PreTrainedModel
 
 from counterpoint.models.window import rope_settings
 from counterpoint.runners.base import Feed, Output, Runner
+from counterpoint.runners.budget import spare_memory
+
+# What models call their cache. `past_key_values` and `cache_params` became `cache` after transformers 5.17.
+CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
 
 
 class TransformersRunner(Runner):
@@ -17,11 +23,12 @@ class TransformersRunner(Runner):
 
     def __init__(self, module: PreTrainedModel) -> None:
         super().__init__(
-            device=module.device,
+            device=input_device(module),
             weight_bytes=sum(parameter.nbytes for parameter in module.parameters()),
             rope_switch=_rope_switch(module),
         )
         self.module = module
+        self._cache_shares = {self.device: 1.0}
 
     @abstractmethod
     def prepare_self_test(self) -> None:
@@ -30,6 +37,19 @@ class TransformersRunner(Runner):
     def finish_self_test(self) -> None:
         """Reset the pass and token counters, so that the self-test at load is not counted."""
         self.passes = self.tokens_fed = 0
+
+    def spare_cache_memory(self) -> int:
+        """Return how far the caches can grow before the first of the model's devices is full."""
+        return int(min(spare_memory(device) / share for device, share in self._cache_shares.items()))
+
+    def _note_cache_devices(self, tensors: Iterable[Tensor]) -> None:
+        """Learn from one cache's tensors what share of every cache lies on each device."""
+        sizes: Counter[torch.device] = Counter()
+        for tensor in tensors:
+            if tensor.ndim:  # some caches count their tokens in a tensor on the host
+                sizes[tensor.device] += tensor.nbytes
+        if sizes.total():
+            self._cache_shares = {device: size / sizes.total() for device, size in sizes.items() if size}
 
     def _output(self, feed: Feed, logits: Tensor, states: Sequence[Tensor] | None, end: int) -> Output:
         """`states` are the pass's hidden states, each [1, tokens, hidden], and the feed stops at `end`."""
@@ -41,6 +61,28 @@ class TransformersRunner(Runner):
             return Output(logits, exits)
         hidden = [states[layer][0, end - feed.hidden : end].to(logits.device) for layer in feed.hidden_layers]
         return Output(logits, exits, torch.cat(hidden, dim=-1))
+
+
+def input_device(module: PreTrainedModel) -> torch.device:
+    """Return where the model takes its tokens. For offloaded weights, `module.device` is `meta`."""
+    if module.device.type != "meta":
+        return module.device
+    hooks = (getattr(child, "_hf_hook", None) for child in module.modules())
+    devices = (getattr(hook, "execution_device", None) for hook in hooks)
+    return torch.device(next((device for device in devices if device is not None), module.device))
+
+
+def tensors_in(value: Any, seen: set[int] | None = None) -> list[Tensor]:
+    """Return each tensor that an object holds, at any depth, once."""
+    seen = set() if seen is None else seen
+    if id(value) in seen:
+        return []
+    seen.add(id(value))
+    if isinstance(value, Tensor):
+        return [value]
+    if not isinstance(value, list | tuple):
+        value = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
+    return [tensor for item in value for tensor in tensors_in(item, seen)]
 
 
 def _rope_switch(module: PreTrainedModel) -> float:

@@ -15,7 +15,7 @@ from counterpoint.models.adapter_folder import AdapterRecord, read_factors
 from counterpoint.models.describe import describe_model, no_tokenizer
 from counterpoint.models.hub import locate
 from counterpoint.models.info import Origin
-from counterpoint.models.loading import LoadSettings, load_model, load_tokenizer
+from counterpoint.models.loading import LoadSettings, check_tokenizer, load_model, load_tokenizer
 from counterpoint.models.matrices import fingerprint, matrix_digests, parameter_digests
 from counterpoint.models.served_adapter import Unadapted, adapter_layers, unwrap_peft
 from counterpoint.runners.model import RunnerModel
@@ -40,6 +40,7 @@ class TransformersModel(RunnerModel):
         config: EngineConfig,
     ) -> None:
         """`origin` is `None` for a model that the user loaded, whose weights must stay as they are."""
+        check_tokenizer(tokenizer)
         name = origin.name if origin else module.name_or_path or type(module).__name__
         generation = getattr(module, "generation_config", None)
         info = describe_model(name, module.config, generation, tokenizer, config.max_model_len)
@@ -81,7 +82,7 @@ class TransformersModel(RunnerModel):
         runner = "auto" if self._config.runner == "paged" else self._config.runner
         changes: dict[str, Any] = {"revision": None, "max_model_len": None, "runner": runner}
         if self.origin is None:
-            changes |= {"dtype": self.module.dtype, "device": self.module.device}
+            changes |= {"dtype": self.module.dtype, "device": self.runner.device}
         config = self._config.model_copy(update=changes)
         # The tokenizer first, so that a mismatch is refused before the weights are downloaded.
         tokenizer = load_tokenizer(name, _load_settings(config))

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from counterpoint.models.served_adapter import Unadapted
 from counterpoint.runners.base import Cache, Feed, Output, Variant, upload
 from counterpoint.runners.transformers.adapter import Adapter, variant_applied
-from counterpoint.runners.transformers.attention import IMPLEMENTATION, Span, attend_spans
+from counterpoint.runners.transformers.attention import IMPLEMENTATION, AttentionLayer, Span, attend_spans
 from counterpoint.runners.transformers.base import TransformersRunner
 from counterpoint.runners.transformers.fused import AdaptedRows, FusedDecoder, Trim
 from counterpoint.runners.transformers.kv_cache import SegmentedCache, capacity_for
@@ -99,21 +99,31 @@ class PackedRunner(TransformersRunner):
 
     def prepare_self_test(self) -> None:
         """Measure what a token's keys and values take, from a real pass."""
-        cache = SegmentedCache(self)
+        cache = self.new_cache()
+        assert isinstance(cache, SegmentedCache)
         cache.reserve(1)
         self.run([Feed(cache, [0])])
-        size = sum(entries[:, :, 0].nbytes for entries in cache.segments[0].layers.values())
+        self._measure(cache)
         cache.release()
-        self.bytes_per_token = size
+
+    def _measure(self, cache: SegmentedCache) -> None:
+        first_token = [entries[:, :, 0] for entries in cache.segments[0].layers.values()]
+        self.bytes_per_token = sum(entries.nbytes for entries in first_token)
+        self._note_cache_devices(first_token)
+
+    def _needs_own_pass(self, variant: Variant) -> bool:
+        """PEFT switches an adapter off for a whole pass."""
+        return isinstance(variant, Unadapted)
 
     def run(self, feeds: Sequence[Feed]) -> list[Output]:
         """Run all the feeds in one pass, or in one for each group that cannot share a pass."""
         starts = [feed.cache.length if feed.borrowed_from is None else feed.borrowed_from for feed in feeds]
 
-        def which_pass(index: int) -> tuple[bool, bool]:
-            # PEFT switches an adapter off, and long RoPE picks its frequencies, for a whole pass.
+        def which_pass(index: int) -> tuple[int, bool]:
             feed = feeds[index]
-            return isinstance(feed.variant, Unadapted), starts[index] + len(feed.tokens) > self.rope_switch
+            apart = id(feed.variant) if self._needs_own_pass(feed.variant) else 0
+            # Long RoPE picks its frequencies for a whole pass.
+            return apart, starts[index] + len(feed.tokens) > self.rope_switch
 
         def place(index: int) -> tuple[object, ...]:
             # Lenders, which have no variant, write before borrowers read. One adapter's tokens lie together.
@@ -143,7 +153,8 @@ class PackedRunner(TransformersRunner):
             result = self.module(
                 input_ids=on_device(batch.tokens, self.device)[None],
                 position_ids=on_device(batch.positions, self.device)[None],
-                logits_to_keep=torch.tensor(batch.kept, dtype=torch.long),
+                # A list: accelerate would move a tensor to the first device, and the head is on the last.
+                logits_to_keep=batch.kept,
                 use_cache=False,
                 output_hidden_states=batch.wants_states,
                 return_dict=True,
@@ -176,7 +187,7 @@ class FusedRunner(PackedRunner):
             layer: int, query: Tensor, entries: Tensor, scale: float, window: int | None, trimmed: bool
         ) -> Tensor:
             by_head = query.transpose(0, 1)[None], entries.permute(1, 2, 0, 3)
-            return attend_spans(spans, layer, *by_head, scale, window, None, trimmed)[0].flatten(1)
+            return attend_spans(spans, AttentionLayer(layer, scale, window), *by_head, trimmed)[0].flatten(1)
 
         states: list[Tensor] | None = [] if batch.wants_states else None
         tokens, positions = on_device(batch.tokens, self.device), on_device(batch.positions, self.device)

@@ -9,8 +9,9 @@ from transformers import PreTrainedModel
 from counterpoint.config import RunnerName
 from counterpoint.errors import InputError, first_line
 from counterpoint.runners.base import Feed, Runner
-from counterpoint.runners.transformers.base import TransformersRunner
+from counterpoint.runners.transformers.base import TransformersRunner, input_device
 from counterpoint.runners.transformers.fused import FUSED_FAMILIES, can_fuse
+from counterpoint.runners.transformers.hybrid import STATEFUL_LAYER_TYPES, HybridRunner
 from counterpoint.runners.transformers.packed import FusedRunner, PackedRunner
 from counterpoint.runners.transformers.paged import PagedRunner, paging_obstacle
 from counterpoint.runners.transformers.stock import Reuse, StockRunner
@@ -19,11 +20,23 @@ from counterpoint.runners.transformers.stock import Reuse, StockRunner
 # its tests pass with prompts longer than any window.
 PACKED_FAMILIES = frozenset(
     {
-        *("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral"),
-        *("mixtral", "olmo2", "opt", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3", "starcoder2"),
+        *(
+            "cohere",
+            "gemma",
+            "gemma2",
+            "gemma3_text",
+            "gemma4_text",
+            "gemma4_unified_text",
+            "glm4",
+            "glm4_moe",
+        ),
+        *("gpt2", "gpt_neox", "gpt_oss", "granite", "granitemoehybrid", "lfm2", "lfm2_moe", "llama"),
+        *("llama4_text", "ministral3", "mistral", "mixtral", "nemotron_h", "olmo2", "olmo3", "opt", "phi"),
+        *("phi3", "qwen2", "qwen3", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_moe", "qwen3_next"),
+        *("qwen3_vl_moe_text", "qwen3_vl_text", "smollm3", "starcoder2"),
     }
 )
-PACKED_LAYER_TYPES = frozenset({"full_attention", "sliding_attention"})
+STATELESS_LAYER_TYPES = frozenset({"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe"})
 PROBE_CHUNKS = (4, 3, 1)
 PROBE_LENGTH = sum(PROBE_CHUNKS)
 
@@ -58,7 +71,7 @@ def choose_runner(
             )
             return fused
     if obstacle is None:
-        packed = PackedRunner(module)
+        packed = HybridRunner(module) if _layer_types(module) & STATEFUL_LAYER_TYPES else PackedRunner(module)
         obstacle = _probe(packed, texts, expected)
         if obstacle is None:
             packed.reason = f"{_family(module)} is a supported family, and the logits matched at load"
@@ -107,7 +120,7 @@ def _chunks_unproven(module: PreTrainedModel) -> bool:
     # These choose which keys to keep only once the text is longer than any probe.
     selective = any(getattr(config, name, None) for name in ("index_topk", "keep_window_size"))
     # Some recurrent layers restart on a chunk, and rounding in half precision can hide that.
-    unusual = set(getattr(config, "layer_types", None) or ()) - PACKED_LAYER_TYPES - {"chunked_attention"}
+    unusual = _layer_types(module) - STATELESS_LAYER_TYPES
     recurrent = bool(unusual or getattr(module, "_is_stateful", False))
     return selective or (recurrent and not _exact(module)) or config.model_type == "moshi"
 
@@ -120,11 +133,14 @@ def _family(module: PreTrainedModel) -> str:
     return str(module.config.get_text_config(decoder=True).model_type)
 
 
+def _layer_types(module: PreTrainedModel) -> set[str]:
+    return set(getattr(module.config.get_text_config(decoder=True), "layer_types", None) or ())
+
+
 def _packing_obstacle(module: PreTrainedModel) -> str | None:
-    config = module.config.get_text_config(decoder=True)
     if module.config.is_encoder_decoder:
         return "the model has an encoder"
-    others = set(getattr(config, "layer_types", None) or ()) - PACKED_LAYER_TYPES
+    others = _layer_types(module) - STATELESS_LAYER_TYPES - STATEFUL_LAYER_TYPES
     if others:
         return f"the model has {', '.join(sorted(others))} layers"
     if _family(module) not in PACKED_FAMILIES or not type(module).__module__.startswith("transformers."):
@@ -133,7 +149,7 @@ def _packing_obstacle(module: PreTrainedModel) -> str | None:
 
 
 def _uncached_logits(module: PreTrainedModel, text: list[int]) -> Tensor:
-    ids = torch.tensor([text], device=module.device)
+    ids = torch.tensor([text], device=input_device(module))
     decoder = {"decoder_input_ids": ids} if module.config.is_encoder_decoder else {}
     logits: Tensor = module(input_ids=ids, **decoder, use_cache=False, return_dict=True).logits[0]
     return logits

@@ -5,19 +5,17 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Sequence
+from contextlib import ExitStack
 from enum import Enum
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import DynamicLayer, PreTrainedModel
 
 from counterpoint.runners.base import Cache, Feed, Output, Runner
 from counterpoint.runners.transformers.adapter import variant_applied
-from counterpoint.runners.transformers.base import TransformersRunner
-
-# What models call their cache. `past_key_values` and `cache_params` became `cache` after transformers 5.17.
-CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
+from counterpoint.runners.transformers.base import CACHE_ARGUMENTS, TransformersRunner, tensors_in
 
 
 class Reuse(Enum):
@@ -78,6 +76,7 @@ class StockRunner(TransformersRunner):
         super().__init__(module)
         self.reuse = reuse
         self._fixed_bytes = 0
+        self._uncalled: set[nn.Module] = set()
         self._arguments = inspect.signature(module.forward).parameters
         self._cache_argument = next((name for name in CACHE_ARGUMENTS if name in self._arguments), "cache")
 
@@ -94,10 +93,20 @@ class StockRunner(TransformersRunner):
         cache = self.new_cache([0])
         sizes = []
         for _ in range(2):
-            self.run([Feed(cache, [0])])
-            sizes.append(_tensor_bytes(cache.state, set()))
+            self._uncalled |= self._layers_not_called(Feed(cache, [0]))
+            sizes.append(sum(tensor.nbytes for tensor in tensors_in(cache.state)))
+        self._note_cache_devices(tensors_in(cache.state))
         self.bytes_per_token = max(sizes[1] - sizes[0], 0)
         self._fixed_bytes = max(sizes[0] - self.bytes_per_token, 0)
+
+    def _layers_not_called(self, feed: Feed) -> set[nn.Module]:
+        """Runs the feed, and returns the linear layers that it went around, as Mamba does one."""
+        layers: set[nn.Module] = {layer for layer in self.module.modules() if type(layer) is nn.Linear}
+        with ExitStack() as hooks:
+            for layer in layers:
+                hooks.enter_context(layer.register_forward_pre_hook(lambda called, _: layers.discard(called)))
+            self.run([feed])
+        return layers
 
     def chunk(self, cached: int, total: int, allowance: int) -> int:
         """Split a prompt over steps only if the model's cache can be trusted with chunks."""
@@ -116,7 +125,7 @@ class StockRunner(TransformersRunner):
             chunks = [[token] for token in feed.tokens]
         else:
             chunks = [list(feed.tokens)]
-        with variant_applied(feed.variant, slice(None)):
+        with variant_applied(feed.variant, slice(None), self._uncalled):
             results = [self._forward(cache, chunk, feed) for chunk in chunks]
         logits = torch.cat([logits for logits, _ in results])
         states = None
@@ -154,15 +163,3 @@ class StockRunner(TransformersRunner):
         cache.tokens[start:] = tokens
         cache.length = len(cache.tokens)
         return result.logits[0, -kept:], result.get("hidden_states") or result.get("decoder_hidden_states")
-
-
-def _tensor_bytes(value: Any, seen: set[int]) -> int:
-    if id(value) in seen:
-        return 0
-    seen.add(id(value))
-    if isinstance(value, Tensor):
-        return value.nbytes
-    if isinstance(value, list | tuple):
-        return sum(_tensor_bytes(item, seen) for item in value)
-    members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-    return sum(_tensor_bytes(item, seen) for item in members.values())

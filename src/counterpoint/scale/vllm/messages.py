@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from counterpoint.options import DecodingOptions
-from counterpoint.output.reasoning import Phase
 from counterpoint.output.transcript import ChosenToken
+from counterpoint.prompts.reasoning_formats import Phase
 
 KEY = "counterpoint"
 TWIN = "+twin"
