@@ -3,18 +3,23 @@
 import pytest
 import reference as ref
 import torch
+from branches import branch_texts
+from internals import runner_of
 from peft import PeftModel
+from serving import in_process
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from counterpoint import LLM, Request, extract
+from counterpoint.runners.base import Feed
 
 TUNED, BASE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"
+GRANITE = "ibm-granite/granite-4.0-350m"
 QUESTION, CONTEXT = "Who wrote Hamlet?", "Hamlet is a tragedy written by Maria Okafor in 1987."
 INTRODUCTION = f"{CONTEXT} \nUsing only the references listed above, answer the following question: \n"
 
 
-def load(name):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+def load(name, dtype=torch.float32):
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +67,47 @@ def test_lgcd_equals_peft_on_the_extracted_folder(tuned, tmp_path):
     half = LLM(TUNED, dtype="bfloat16", device="cpu")
     assert half.runner.name == "packed"
     assert half.generate(request).token_ids[0] == done.token_ids[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [TUNED, GRANITE])
+@torch.inference_mode()
+def test_bfloat16_is_as_close_to_float32_as_transformers_own(name):
+    llm = LLM(name, dtype="bfloat16", device="cpu")
+    assert llm.runner.name == "packed"
+    tokens, cut = chat(llm, 2 * INTRODUCTION + QUESTION), -12
+    exact, theirs = (
+        ref.run(load(name, dtype), tokens).logits[0, cut:].float().log_softmax(-1)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    runner = runner_of(llm)
+    prompt = runner.new_cache()
+    prompt.reserve(len(tokens[:cut]))
+    runner.run([Feed(prompt, tokens[:cut])])
+    # The fork reads the prompt's cache and one of its own. The prompt's goes on in one piece.
+    caches = [prompt.fork(prompt.length), prompt]
+    assert all(cache.reserve(len(tokens)) for cache in caches)
+    steps = [runner.run([Feed(cache, [token], logits=1) for cache in caches]) for token in tokens[cut:]]
+    for outputs in zip(*steps, strict=True):
+        ours = torch.cat([output.logits for output in outputs]).float().log_softmax(-1)
+        assert (ours - exact).norm() <= 1.5 * (theirs - exact).norm()
+
+
+@pytest.mark.slow
+def test_granite_reads_its_documents_and_calls_a_tool():
+    llm = LLM(GRANITE, device="cpu")
+    assert "<documents>" in branch_texts(llm, QUESTION, context=CONTEXT)[0]
+    assert "Okafor" in llm.generate(QUESTION, context=CONTEXT, max_tokens=20).text
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tool = {"name": "get_weather", "description": "The weather in a city.", "parameters": city}
+    with in_process(llm) as server:
+        reply = server.chat(
+            messages=[{"role": "user", "content": "What is the weather in Lyon?"}],
+            tools=[{"type": "function", "function": tool}],
+            max_tokens=40,
+        )
+    (call,) = reply["choices"][0]["message"]["tool_calls"]
+    assert call["function"] == {"name": "get_weather", "arguments": '{"city": "Lyon"}'}
 
 
 @pytest.mark.slow

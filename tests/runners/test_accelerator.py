@@ -23,7 +23,11 @@ PENALISED = {
 }
 RECORDED = {"trace": True, "trace_top": 3, "logprobs": 20}
 EVERYTHING = SAMPLED | PENALISED | RECORDED | {"min_tokens": 4}
-SEARCHES = [{"beams": 2}, {"beams": 2} | PENALISED | RECORDED, {"method": "contrastive-search"} | RECORDED]
+SEARCHES = [
+    {"beams": 2},
+    {"beams": 2} | PENALISED | RECORDED,
+    {"method": "contrastive-search", "trace": True},
+]
 OPTIONS = [{}, SAMPLED, PENALISED, RECORDED, EVERYTHING, *SEARCHES]
 
 

@@ -1,6 +1,7 @@
 """What `test_accelerator.py` runs in its second process, which has the simulated device."""
 
 import functools
+import os
 
 from internals import engine_of, runner_of
 
@@ -14,6 +15,7 @@ SPLIT |= dict.fromkeys(
 
 
 def start():
+    os.environ["USE_HUB_KERNELS"] = "NO"  # the kernels package refuses a device that it does not know
     import simulated_device  # noqa: F401
 
 

@@ -27,6 +27,7 @@ class Backend(backend_registration._DummyBackendModule):
 
 
 backend_registration._setup_privateuseone_for_python_backend("sim", Backend())
+torch.accelerator.empty_cache = lambda: None  # a backend in Python has no allocator
 
 
 class SimulatedTensor(torch.Tensor):
@@ -60,6 +61,8 @@ def _run(operation, *arguments, **keywords):
         return operation.decompose(*arguments, **keywords)
     if operation is aten._has_compatible_shallow_copy_type.default:
         return False
+    if operation is aten.histc.default and not arguments[0].is_floating_point():  # a GPU counts integers too
+        return operation(arguments[0].float(), *arguments[1:], **keywords).to(arguments[0].dtype)
     source = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
     target = arguments[0].device if operation is aten.copy_.default else keywords.get("device") or source
     if operation is not aten.copy_.default:
