@@ -37,14 +37,14 @@ def load_main_model(
 
 def load_second_model(main: RunnerModel, name: str, config: EngineConfig) -> RunnerModel:
     """Loads a model to contrast with `main`, which was loaded by `config`. They must share a vocabulary."""
-    # The paged runner takes the whole budget as its pool, so only the main model is on it.
+    # The other two runners take only some models, and the second model need not be one.
     runner = config.runner if config.runner in ("packed", "stock") else "auto"
     config = config.model_copy(update={"revision": None, "max_model_len": None, "runner": runner})
     if is_gguf(name):
         second = _load_gguf(name, config)
     else:
         if isinstance(main, TransformersModel) and main.origin is None:
-            config = config.model_copy(update={"dtype": main.module.dtype, "device": main.module.device})
+            config = config.model_copy(update={"dtype": main.module.dtype, "device": main.runner.device})
         # The tokenizer first, so that a mismatch is refused before the weights are downloaded.
         tokenizer = load_tokenizer(name, LoadSettings(trust_remote_code=config.trust_remote_code))
         main.check_shares_vocabulary(name, tokenizer.get_vocab())

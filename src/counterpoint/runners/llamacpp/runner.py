@@ -47,6 +47,11 @@ class LlamaCppRunner(Runner):
         """Return the size of that many tokens' pages, and of a recurrent state."""
         return pages_for(tokens) * PAGE_TOKENS * self.bytes_per_token + self._state_bytes
 
+    def spare_cache_memory(self) -> int:
+        """Return half of the host's free memory, less the weights: a mapped file counts as free."""
+        spare = super().spare_cache_memory()
+        return spare if self._weights.uses_gpu else max(spare - self.weight_bytes // 2, spare // 4)
+
     def run(self, feeds: Sequence[Feed]) -> list[Output]:
         """Feed each pool's branches together. See `Runner.run`."""
         by_pool: dict[Pool, list[int]] = defaultdict(list)

@@ -16,7 +16,7 @@ from counterpoint.models.adapter_folder import AdapterRecord, read_factors
 from counterpoint.models.describe import describe_model, no_tokenizer
 from counterpoint.models.hub import locate
 from counterpoint.models.info import Origin
-from counterpoint.models.loading import LoadSettings, load_model, load_tokenizer
+from counterpoint.models.loading import LoadSettings, check_tokenizer, load_model, load_tokenizer
 from counterpoint.models.matrices import fingerprint, matrix_digests, parameter_digests
 from counterpoint.models.served_adapter import Unadapted, adapter_layers, unwrap_peft
 from counterpoint.runners.model import RunnerModel
@@ -41,6 +41,7 @@ class TransformersModel(RunnerModel):
         config: EngineConfig,
     ) -> None:
         """`origin` is `None` for a model that the user loaded, whose weights must stay as they are."""
+        check_tokenizer(tokenizer)
         name = origin.name if origin else module.name_or_path or type(module).__name__
         generation = getattr(module, "generation_config", None)
         info = describe_model(name, module.config, generation, tokenizer, config.max_model_len)
