@@ -1,10 +1,8 @@
 """Every runner's tests, on llama.cpp, and the ways in which its cache differs from the others."""
 
-import random
-
 import pytest
 from test_contract import *  # noqa: F403
-from test_contract import LONG, text
+from test_contract import LONG
 
 from counterpoint import LLM
 from counterpoint.runners.llamacpp import pool
@@ -18,25 +16,9 @@ def loaded(request, files):
     return llm, converted.model
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_any_history_of_forks_and_rollbacks_gives_the_right_logits(subject, seed, monkeypatch):
-    """The pool grows and shrinks meanwhile, and freed cells lie among those outside a sliding window."""
+@pytest.fixture(autouse=True)
+def _pools_shrink(monkeypatch):
     monkeypatch.setattr(pool, "WORTH_SHRINKING", 0)
-    rng, live = random.Random(seed), []
-    for step in range(60):
-        cache, tokens = rng.choice(live) if live and rng.random() < 0.85 else (subject.new_cache(), [])
-        length = rng.choice([len(tokens), rng.randint(0, len(tokens))])
-        if rng.random() < 0.4:
-            cache = subject.fork(cache, length)
-        else:
-            cache.truncate(length)
-            live = [entry for entry in live if entry[0] is not cache]
-        if subject.runner.forks_freely:
-            assert cache.length == length
-        live.append((cache, tokens[:length] + text(step, rng.choice([1, 3, 40, 150]))))
-        subject.feed(live[-1])
-        while len(live) > (1 if step % 25 == 24 else 12):
-            live.pop(rng.randrange(len(live)))[0].release()
 
 
 def test_past_the_last_sequence_room_is_refused_and_a_fork_is_empty(subject):

@@ -10,7 +10,9 @@ import llama_cpp
 import numpy as np
 import pytest
 import tiny
+from converting import LLAMA_CPP
 from internals import models_of
+from serving import running, say
 
 from counterpoint import LLM, InputError
 from counterpoint.runners.llamacpp import model as gguf_model
@@ -27,6 +29,8 @@ def rewritten(source, target, changes):
         value = changes.get(key, field.contents())
         if value is not None and not key.startswith(("GGUF.", "general.architecture")):
             writer.add_key_value(key, value, *field.types)
+    for key in changes.keys() - reader.fields.keys():
+        writer.add_key_value(key, changes[key], gguf.GGUFValueType.get_type(changes[key]))
     for tensor in reader.tensors:
         writer.add_tensor(tensor.name, np.array(tensor.data))
     writer.write_header_to_file()
@@ -48,6 +52,34 @@ def test_all_that_is_known_of_the_model_comes_from_the_file(files, tmp_path, mon
         (tiny.EOS, tiny.END),
     )
     assert LLM("My model é.GGUF", max_model_len=100).info.window == 100
+
+
+def test_a_token_that_the_file_suppresses_is_never_written(files, gguf_llm, tmp_path):
+    first = gguf_llm.generate(**ASK).token_ids[0]
+    llm = LLM(rewritten(files["model"], tmp_path / "m.gguf", {"tokenizer.ggml.suppress_tokens": [first]}))
+    assert first not in llm.generate(**ASK).token_ids + llm.generate(contrast_prompt="The", **ASK).token_ids
+
+
+def test_a_chat_starts_with_one_bos_whether_or_not_the_template_writes_it(files, tmp_path):
+    without = {"tokenizer.chat_template": tiny.CHAT_TEMPLATE.removeprefix("{{ bos_token }}")}
+    for file in (files["chat"], rewritten(files["chat"], tmp_path / "m.gguf", without)):
+        tokens = LLM(file).tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}])["input_ids"]
+        assert tokens[:2] == [tiny.BOS, tiny.TURN]
+
+
+def test_a_tool_is_called_in_the_format_of_the_file_s_own_template(files, tmp_path):
+    template = (LLAMA_CPP / "models/templates/Qwen-Qwen3-0.6B.jinja").read_text()
+    file = rewritten(files["qwen3moe"], tmp_path / "m.gguf", {"tokenizer.chat_template": template})
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
+    call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Bern"}}\n</tool_call>'
+    with running(tmp_path / "log", file) as server:
+        (choice,) = server.chat(tools=tools, method=say(tiny.byte_tokenizer(), call), max_tokens=99)[
+            "choices"
+        ]
+    assert choice["message"]["tool_calls"][0]["function"] == {
+        "name": "weather",
+        "arguments": '{"city": "Bern"}',
+    }
 
 
 def test_any_part_of_a_split_file_a_link_and_a_file_with_no_suffix_load(files, gguf_llm, tmp_path):

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from counterpoint import LLM, InputError, Request, extract
 from counterpoint.models.adapter_folder import read_record
 from counterpoint.runners.base import Feed
-from counterpoint.runners.llamacpp import adapter
+from counterpoint.runners.llamacpp import adapter, pool
 
 REFUSED = {
     "lgcd:adapter={adapter},cache=shared": "Use cache=own",
@@ -72,7 +72,24 @@ def test_options_give_the_tokens_that_transformers_weights_give(llm, gguf_llm, o
     assert gguf_llm.generate(QUESTION, **ask).text == llm.generate(QUESTION, **ask).text
 
 
-def test_more_beams_than_llama_cpp_has_sequences_for_are_refused(gguf_llm):
+def test_a_model_that_gives_no_hidden_states_is_refused_what_needs_them(files, tmp_path):
+    llm = LLM(files["hybrid"])
+    with pytest.raises(InputError, match="contrastive-search needs the states of the last layer"):
+        llm.generate(method="contrastive-search", **ASK)
+    with pytest.raises(InputError, match="A probe reads hidden states"):
+        llm.fit_probe(labelled_answers(), tmp_path)
+    assert llm.stats.passes == 0
+
+
+def test_recurrent_states_are_freed_after_a_wide_request(files):
+    llm = LLM(files["hybrid"])
+    llm.generate(prompt="The mill", beams=20, max_tokens=3)
+    assert models_of(llm)[0].runner.pool._capacity.sequences == pool.FIRST_SEQUENCES
+
+
+def test_more_beams_than_llama_cpp_has_sequences_for_are_refused(files, llm, gguf_llm):
+    with pytest.raises(InputError, match="allows cd up to 63 beams"):
+        llm.generate(method=f"cd:amateur={files['sliding']}", beams=64, **ASK)
     with pytest.raises(InputError, match="allows adacad up to 63 beams"):
         gguf_llm.generate(beams=64, **ASK)
 

@@ -65,6 +65,14 @@ def test_a_very_long_word_does_not_overflow_llama_cpp_s_stack(name, unit):
     assert tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)) == text
 
 
+@pytest.mark.parametrize(("name", "control"), [("qwen2", "<|im_end|>"), ("llama-bpe", "<|end_of_text|>")])
+def test_no_cut_falls_inside_a_control_token(name, control):
+    tokenizer = tokenizer_of(name)
+    for length in (70, 1990, 1995, 2500):
+        tokens = tokenizer.encode(f"{'中' * length}{control}\n" * 30)
+        assert tokens.count(tokenizer.convert_tokens_to_ids(control)) == 30
+
+
 def test_long_text_with_no_spaces_is_cut_where_no_token_changes():
     tokenizer, sentence = tokenizer_of("qwen2"), "今天的天气很好、我们去公园散步"
     tokens = tokenizer.encode(f"{sentence}。\n")

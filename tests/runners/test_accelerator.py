@@ -104,6 +104,24 @@ def test_a_step_reads_once_and_samples_any_batch_in_the_same_operations(kit, the
     assert few["reads"] == 1
 
 
+@pytest.mark.parametrize("family", ["llama", pytest.param("gemma2", marks=pytest.mark.slow)])
+def test_the_operations_in_a_step_do_not_grow_with_the_requests(tmp_path, there, family):
+    folder = tiny.save(tmp_path, tiny.random_model(family))
+
+    def count(prompts):
+        requests = [
+            Request(**ASKED | {"prompt": prompt, "max_tokens": 9, "ignore_eos": True}) for prompt in prompts
+        ]
+        return there(on_accelerator.count_a_whole_step, folder, requests)
+
+    one, _ = count(["The mill"])
+    many, _ = count(f"{number} mills" + "!" * (number % 9) for number in range(64))
+    sharing, reused = count(f"{CONTEXT * 2} Is {number} there?" for number in range(16))
+    assert reused > 15 * 2 * len(CONTEXT) * 0.7
+    print(f"Operations in a step: {one} for 1 request, {many} for 64, {sharing} for 16 on one document")
+    assert max(many, sharing) <= 1.5 * one
+
+
 def test_a_step_reads_twice_at_most_whatever_the_options(kit, there):
     requests = [Request(**ASKED | options) for options in OPTIONS]
     requests += [replace(requests[4], method=kit.spec(spec)) for spec in ("plain", "lgcd:adapter={adapter}")]

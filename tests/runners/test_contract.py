@@ -4,20 +4,23 @@ import math
 import random
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 import reference as ref
 import tiny
 import torch
-from internals import runner_of
+from internals import as_on_an_accelerator, runner_of
 
 from counterpoint import LLM
 from counterpoint.runners.base import Feed
+from counterpoint.runners.transformers import kv_cache
 
 # The runner's name, the family of a tiny model that it takes, and the arguments with which `LLM` chooses it.
 RUNNERS = {
     "fused": ("packed", "llama", {}),
     "packed": ("packed", "gemma2", {}),
+    "gathered": ("packed", "gpt_oss", {}),
     "paged": ("paged", "mistral", {"runner": "paged"}),
     "stock": ("stock", "llama", {"runner": "stock"}),
     "stock, sliding window": ("stock", "mistral", {"runner": "stock"}),
@@ -69,7 +72,9 @@ class Subject:
 def loaded(request, tmp_path_factory):
     name, family, arguments = RUNNERS[request.param]
     model = tiny.random_model(family)
-    llm = LLM(tiny.save(tmp_path_factory.mktemp(family), model), device="cpu", kv_memory="16MB", **arguments)
+    folder = tiny.save(tmp_path_factory.mktemp(family), model)
+    with as_on_an_accelerator() if request.param == "gathered" else nullcontext():
+        llm = LLM(folder, device="cpu", kv_memory="16MB", **arguments)
     assert llm.runner.name == name
     return llm, model
 
@@ -185,6 +190,30 @@ def test_room_past_the_budget_is_refused_and_nothing_is_lost(subject):
     assert (cache.length, runner.budget.used) == (20, used)
     runner.budget.limit = needed
     subject.feed((cache, LONG))
+
+
+def test_any_history_of_forks_and_rollbacks_gives_the_right_logits(subject, monkeypatch):
+    """Memory is moved and freed meanwhile, and tokens leave any sliding window."""
+    monkeypatch.setattr(kv_cache, "REWIND_TOKENS", 8)
+    rng, live = random.Random(0), []
+    for step in range(60 if subject.runner.forks_freely else 12):
+        cache, tokens = rng.choice(live) if live and rng.random() < 0.85 else (subject.new_cache(), [])
+        length = rng.choice([len(tokens), max(len(tokens) - 8, 0), rng.randint(0, len(tokens))])
+        shortest = cache.shortest
+        if rng.random() < 0.4:
+            cache = subject.fork(cache, length)
+        else:
+            cache.truncate(length)
+            live = [entry for entry in live if entry[0] is not cache]
+        if subject.runner.forks_freely:
+            assert cache.length == (length if length >= shortest else 0)
+        live.append((cache, tokens[:length] + text(step, rng.choice([1, 3, 40, 100]))))
+        subject.feed(live[-1])
+        for _, tokens in (stepping := rng.sample(live, min(len(live), 2))):
+            tokens.append(7)
+        subject.feed(*stepping)
+        while len(live) > (1 if step % 25 == 24 else 12):
+            live.pop(rng.randrange(len(live)))[0].release()
 
 
 def test_passes_and_tokens_are_counted(subject):

@@ -19,7 +19,7 @@ from counterpoint import LLM, InputError, Request
 from counterpoint.extraction.scopes import layers_in_scope
 from counterpoint.models.adapter_folder import Factors
 from counterpoint.runners.base import Feed
-from counterpoint.runners.transformers import attention, selection
+from counterpoint.runners.transformers import attention, attention_in_place, selection, self_test
 from counterpoint.runners.transformers.adapter import Adapter
 from counterpoint.runners.transformers.hybrid import HybridRunner
 from counterpoint.runners.transformers.linear import weight_and_bias
@@ -193,8 +193,8 @@ def test_an_encoder_decoder_model():
 
 
 def test_a_model_whose_packed_logits_differ_goes_to_the_stock_runner(monkeypatch):
-    right = attention._attend
-    monkeypatch.setattr(attention, "_attend", lambda *arguments: right(*arguments) * 1.05)
+    right = attention_in_place.attend
+    monkeypatch.setattr(attention_in_place, "attend", lambda *arguments: right(*arguments) * 1.05)
     model = tiny.random_model()
     llm = LLM(model, TOKENIZER)
     assert llm.runner.name == "stock"
@@ -227,7 +227,7 @@ def test_a_model_that_drops_keys_by_its_own_rule_equals_generate(family, limit):
 
 
 def test_a_recurrent_model_in_half_precision_is_never_fed_in_chunks(monkeypatch):
-    monkeypatch.setattr(selection, "_relative_error", lambda *_: 0.05)
+    monkeypatch.setattr(self_test, "_relative_error", lambda *_: 0.05)
     assert "a token at a time" in LLM(tiny.random_model("mamba").bfloat16(), TOKENIZER).runner.reason
 
 

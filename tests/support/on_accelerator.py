@@ -54,6 +54,21 @@ def count_a_step(folder, requests):
     return dict(counts)
 
 
+def count_a_whole_step(folder, requests):
+    """All operations in one step of decoding, and how many tokens were reused."""
+    from simulated_device import counts
+
+    llm = LLM(folder, speculation=False, max_step_tokens=100_000)
+    streams = [llm.stream(request) for request in requests]
+    for stream in streams:
+        next(stream)
+    engine_of(llm).step()
+    counts.clear()
+    engine_of(llm).step()
+    assert llm.stats.running == len(streams)
+    return counts["operations"], llm.stats.tokens_reused
+
+
 def budget(folder, runner, spare):
     """The default KV budget of the model on two devices that have this much to spare."""
     real, base.spare_memory = base.spare_memory, lambda device: spare[device.index]

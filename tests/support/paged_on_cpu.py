@@ -5,10 +5,10 @@ from itertools import pairwise
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from counterpoint.runners.transformers import paged, paged_attention, selection
+from counterpoint.runners.transformers import attention_flash, graphs, selection
 
-real_kernel = paged_attention.flash_kernel
-_real_record = paged.PagedRunner._record
+real_kernel = attention_flash.flash_kernel
+_real_record = graphs.GraphRunner._record
 
 
 def portable_kernel(
@@ -27,6 +27,11 @@ def portable_kernel(
     block_table,
 ):
     """What torch's `varlen_attn` computes."""
+    # What FlashAttention 2 checks.
+    assert cu_seq_k.shape == cu_seq_q.shape
+    assert all(part.dtype == torch.int32 for part in (cu_seq_q, cu_seq_k, seqused_k, block_table))
+    assert all(part.stride(-1) == 1 for part in (query, key, value, block_table))
+    assert key.shape[1] % 256 == query.shape[2] % 8 == 0
     results = []
     for (start, end), count, pages in zip(
         pairwise(cu_seq_q.numpy()), seqused_k.numpy(), block_table, strict=True
@@ -53,9 +58,9 @@ def _record(runner, step):
 
 
 def _obstacle(module):
-    return None if module.device.type == "cpu" else paged.paging_obstacle(module)
+    return None if module.device.type == "cpu" else attention_flash.flash_obstacle(module)
 
 
-paged_attention.flash_kernel = lambda: _kernel
-paged.PagedRunner._record = _record
-selection.paging_obstacle = _obstacle
+attention_flash.flash_kernel = lambda: _kernel
+graphs.GraphRunner._record = _record
+selection.flash_obstacle = _obstacle

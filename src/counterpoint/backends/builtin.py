@@ -1,5 +1,6 @@
 """The default backend: our own engine, over models that are loaded in this process."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Self
 
@@ -73,15 +74,17 @@ class BuiltinBackend(Backend):
     def check_supported(
         self, method: Method, branches: Sequence[Branch], options: DecodingOptions, scoring: bool
     ) -> None:
-        """Refuses a method that needs hidden states, a shared cache or more caches than the runner has."""
+        """Refuses a method that needs hidden states or a shared cache where the model cannot give them."""
         info, runner = self.main.info, self.main.runner
         if needs_hidden_states(method, branches):
             if info.has_encoder:
                 raise InputError(f"{method.name} needs a decoder-only model, and {info.name} has an encoder.")
-            if not isinstance(method, Lookahead) and not info.gives_inner_layers:
+            needed = "last" if isinstance(method, Lookahead) else "any"
+            if info.hidden_states not in (needed, "any"):
+                which = "the last layer" if needed == "last" else "early layers"
                 raise InputError(
-                    f"{method.name} needs the states of early layers, and the {runner.name} runner does not "
-                    "give them. Use another method, or the model's transformers checkpoint."
+                    f"{method.name} needs the states of {which}, and the {runner.name} runner does not give "
+                    "them for this model. Use another method, or the model's transformers checkpoint."
                 )
             if not isinstance(method, Lookahead) and not self.main.has_early_exits:
                 raise InputError(
@@ -93,7 +96,6 @@ class BuiltinBackend(Backend):
                 f"{method} shares a cache, which needs the packed runner and attention in every layer. This "
                 f"model is on the {runner.name} runner: {runner.reason}. Use cache=own."
             )
-        _check_width(method, branches, options, runner)
 
     @property
     def kv_limit(self) -> float:
@@ -115,6 +117,7 @@ class BuiltinBackend(Backend):
 
     def generation_job(self, planned: GenerationPlan, streamed: bool) -> TextJob:
         """Contrastive search, beam search or ordinary decoding, as the method and the options ask."""
+        _check_width(planned)
         lanes, output = _lanes(planned.plan), TextHandle(planned.spec, streamed)
         job: TextJob
         if isinstance(planned.plan.method, Lookahead):
@@ -180,18 +183,19 @@ def _runner(branch: BranchPlan) -> Runner:
     return branch.model.runner
 
 
-def _check_width(
-    method: Method, branches: Sequence[Branch], options: DecodingOptions, runner: Runner
-) -> None:
-    width = method.width if isinstance(method, Lookahead) else options.beams
-    on_runner = sum(branch.model is None and branch.adapter is None for branch in branches)
-    # A branch has a cache for its prompt, for each beam or candidate, and for each one's successor.
-    if on_runner * (2 * width + 1) > runner.max_caches:
-        most = int(runner.max_caches // on_runner - 1) // 2
-        raise InputError(
-            f"The {runner.name} runner holds {runner.max_caches} texts at once for this model, which "
-            f"allows {method.name} up to {most} beams or candidates. Ask for fewer."
-        )
+def _check_width(planned: GenerationPlan) -> None:
+    """Refuses more beams or candidates than a runner has caches for."""
+    method = planned.plan.method
+    width = method.width if isinstance(method, Lookahead) else planned.spec.options.beams
+    by_weights = Counter((_runner(branch), branch.adapter) for branch in planned.plan.branches)
+    for (runner, _), branches in by_weights.items():
+        # A branch has a cache for its prompt, for each beam or candidate, and for each one's successor.
+        if branches * (2 * width + 1) > runner.max_caches:
+            most = int(runner.max_caches // branches - 1) // 2
+            raise InputError(
+                f"The {runner.name} runner holds {runner.max_caches} texts at once for this model, which "
+                f"allows {method.name} up to {most} beams or candidates. Ask for fewer."
+            )
 
 
 def _lanes(plan: Plan) -> list[Lane]:

@@ -62,7 +62,9 @@ class Probe(BaseModel):
 
 def probe_layers(info: ModelInfo) -> tuple[int, ...]:
     """Return the layers that a new probe for this model reads."""
-    if not info.gives_inner_layers:
+    if info.hidden_states == "none":
+        raise InputError(f"A probe reads hidden states, and llama.cpp gives none for {info.name}.")
+    if info.hidden_states == "last":
         return (info.layers,)
     return tuple(sorted({max(round(depth * info.layers), 1) for depth in DEPTHS}))
 

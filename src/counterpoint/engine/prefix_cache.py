@@ -1,12 +1,13 @@
 """Reuses the cache of any text that begins as a new one does, whether it is finished or still running."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from counterpoint.engine.lane import Lane
 from counterpoint.sequences import common_length
 
-# Fewer tokens than this are quicker to compute than to look up.
+# Fewer tokens than this are quicker to compute than to look up. It is also the size of a hashed block.
 WORTH_REUSING = 8
 MAX_ENTRIES = 256
 
@@ -20,7 +21,16 @@ def shared_length(lane: Lane, other: Lane) -> int:
         return 0
     if max(len(lane.tokens), len(other.tokens)) > runner.rope_switch:
         return 0
-    return min(common_length(lane.tokens, other.tokens), lane.reusable)
+    length = min(common_length(lane.tokens, other.tokens), lane.reusable)
+    return length if other.cache is None or length >= other.cache.shortest else 0
+
+
+def block_hashes(lane: Lane) -> Iterator[int]:
+    """One for each whole block of a lane's tokens. Each stands for all the blocks up to its own."""
+    chained = hash((id(lane.runner), id(lane.variant), lane.cache_salt))
+    for end in range(WORTH_REUSING, len(lane.tokens) + 1, WORTH_REUSING):
+        chained = hash((chained, *lane.tokens[end - WORTH_REUSING : end]))
+        yield chained
 
 
 class PrefixCache:
@@ -29,6 +39,8 @@ class PrefixCache:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.entries: list[Lane] = []  # least recently used first
+        self._hashes: dict[Lane, list[int]] = {}
+        self._by_hash: dict[int, list[Lane]] = {}
 
     def keep(self, lanes: Iterable[Lane]) -> None:
         """Takes over these lanes' caches. They stay even if they alone pass the limit."""
@@ -36,17 +48,27 @@ class PrefixCache:
         for lane in kept:
             entry = Lane(lane.runner, lane.tokens[: lane.cached], lane.variant, cache_salt=lane.cache_salt)
             entry.cache, lane.cache = lane.cache, None
-            contained = [old for old in self.entries if shared_length(old, entry) == old.cached]
-            for old in contained:
-                self.entries.remove(old)
-                old.release()
-            self.entries.append(entry)
+            self._add(entry)
         while kept and len(self.entries) > len(kept) and self._is_over_limit():
             self.evict()
 
+    def candidates(self, lane: Lane) -> list[Lane]:
+        """The entries that can give this lane the most whole blocks, the latest first."""
+        by_depth: list[list[Lane]] = []
+        for key in islice(block_hashes(lane), lane.reusable // WORTH_REUSING):
+            if key not in self._by_hash:
+                break
+            if not by_depth or self._by_hash[key] != by_depth[-1]:
+                by_depth.append(self._by_hash[key])
+        # An entry that has dropped the pages outside its window may be unable to give them.
+        for entries in reversed(by_depth):
+            if able := [entry for entry in reversed(entries) if shared_length(lane, entry)]:
+                return able
+        return []
+
     def touch(self, lane: Lane) -> None:
         """Marks an entry as just used. Any other lane is ignored."""
-        if lane in self.entries:
+        if lane in self._hashes:
             self.entries.remove(lane)
             self.entries.append(lane)
 
@@ -54,7 +76,7 @@ class PrefixCache:
         """Frees the least recently used entry. Returns false if there is none."""
         if not self.entries:
             return False
-        self.entries.pop(0).release()
+        self._remove(self.entries[0])
         return True
 
     def size(self) -> int:
@@ -62,6 +84,26 @@ class PrefixCache:
         caches = [entry.cache for entry in list(self.entries)]
         holders = Counter(block for cache in caches if cache for block in cache.blocks)
         return sum(block.size for block, count in holders.items() if count == block.owners)
+
+    def _add(self, entry: Lane) -> None:
+        """Adds an entry, in the place of those whose tokens it begins with."""
+        hashes = list(block_hashes(entry))
+        for old in list(self._by_hash.get(hashes[0], ())):
+            ends_alike = hashes[len(self._hashes[old]) - 1 :][:1] == self._hashes[old][-1:]
+            if ends_alike and shared_length(old, entry) == old.cached:
+                self._remove(old)
+        for key in hashes:
+            self._by_hash.setdefault(key, []).append(entry)
+        self._hashes[entry] = hashes
+        self.entries.append(entry)
+
+    def _remove(self, entry: Lane) -> None:
+        self.entries.remove(entry)
+        for key in self._hashes.pop(entry):
+            self._by_hash[key].remove(entry)
+            if not self._by_hash[key]:
+                del self._by_hash[key]
+        entry.release()
 
     def _is_over_limit(self) -> bool:
         # A runner that can hold only so many caches needs most of them for running texts.

@@ -186,7 +186,7 @@ class Scheduler:
 
     def _longest_prefix(self, lane: Lane, least: int) -> tuple[int, Lane]:
         """The most tokens that a finished or running lane can give this one, and which lane that is."""
-        others = self.prefixes.entries[::-1]
+        others = self.prefixes.candidates(lane)
         for job in self.running:
             others += job.live_lanes
         longest, donor = 0, lane

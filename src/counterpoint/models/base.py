@@ -38,9 +38,12 @@ class Model(ABC):
 
     def check_shares_vocabulary(self, name: str, vocabulary: Mapping[str, int]) -> None:
         """Refuses a second model, `name`, that would read any of this one's tokens as another."""
+        theirs = {index: token for token, index in vocabulary.items()}
         for token, index in sorted(self.tokenizer.get_vocab().items(), key=lambda item: item[1]):
-            other_index = vocabulary.get(token)
-            if index < self.info.vocabulary_size and other_index != index:
+            # A GGUF file spells the spaces in added tokens out, where SentencePiece marks them.
+            same = index in theirs and theirs[index].replace("▁", " ") == token.replace("▁", " ")
+            if index < self.info.vocabulary_size and not same:
+                other_index = vocabulary.get(token)
                 difference = "lacks it" if other_index is None else f"has it at {other_index}"
                 raise InputError(
                     f"The tokenizers do not match: {self.info.name} has the token {token!r} at {index}, and "

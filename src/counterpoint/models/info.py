@@ -1,6 +1,7 @@
 """What is known of a model without running it. Nothing here depends on the library that runs the model."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -33,5 +34,5 @@ class ModelInfo:
     serves_adapter: bool = False
     """Whether the model is a PEFT adapter on a base."""
     quantised: bool = False
-    gives_inner_layers: bool = True
-    """Whether its runner can return the hidden states of any layer, and not only of the last."""
+    hidden_states: Literal["any", "last", "none"] = "any"
+    """Which layers' hidden states its runner can return."""

@@ -68,6 +68,11 @@ class Cache(ABC):
         """The pieces of memory that this cache may share with its forks."""
         return ()
 
+    @property
+    def shortest(self) -> int:
+        """The fewest tokens that a fork or a truncation can keep. With fewer, it keeps none."""
+        return 0
+
     @abstractmethod
     def _make_room(self, total: int) -> bool:
         """Take memory for `total` tokens from the budget. If there is too little, change nothing."""
@@ -139,7 +144,7 @@ class Runner(ABC):
     to the counters `passes` and `tokens_fed`.
     """
 
-    name: ClassVar[str]
+    name: str
     lends_caches: ClassVar[bool] = False
     """Whether a feed may read another branch's cache, as `lgcd` does with `cache=shared`."""
     forks_freely = False
@@ -171,7 +176,8 @@ class Runner(ABC):
     def run(self, feeds: Sequence[Feed]) -> list[Output]:
         """Add each feed's tokens to its cache, and return one output for each feed, in order.
 
-        Each cache must have room reserved. After an exception the caches are unusable.
+        Each cache must have room reserved, and a feed is no longer than `chunk` allows. After
+        an exception the caches are unusable.
         """
 
     def spare_cache_memory(self) -> int:

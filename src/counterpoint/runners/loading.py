@@ -37,7 +37,7 @@ def load_main_model(
 
 def load_second_model(main: RunnerModel, name: str, config: EngineConfig) -> RunnerModel:
     """Loads a model to contrast with `main`, which was loaded by `config`. They must share a vocabulary."""
-    # The other two runners take only some models, and the second model need not be one.
+    # The paged and llamacpp runners take only some models, and the second model need not be one.
     runner = config.runner if config.runner in ("packed", "stock") else "auto"
     config = config.model_copy(update={"revision": None, "max_model_len": None, "runner": runner})
     if is_gguf(name):

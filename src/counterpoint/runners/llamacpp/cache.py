@@ -60,7 +60,7 @@ class SequenceCache(Cache):
         elif length == self.length:  # a recurrent state exists only for the whole text
             fork._make_room(length)
         if fork.sequence is not None:
-            self.pool.share(self.sequence, fork.sequence, length)
+            self.pool.share(self.sequence, fork.sequence, None if length == self.length else length)
             fork.length = length
         return fork
 

@@ -58,18 +58,19 @@ class Context:
     def logits(self, rows: Sequence[Row]) -> Matrix:
         """Add the rows to the cache, and return the logits of those that want them."""
         self._decode(rows, hidden=False)
-        count = sum(row.wants_logits for row in rows)
-        return self._copy(llama_cpp.llama_get_logits, count, self._weights.tokens)
+        return self._copy_logits(sum(row.wants_logits for row in rows))
 
     def logits_and_states(self, rows: Sequence[Row]) -> tuple[Matrix, Matrix]:
         """Add the rows to the cache, and return the logits and the last layer's hidden state of each."""
         self._decode(rows, hidden=True)
         width = llama_cpp.llama_model_n_embd_out(self._weights.pointer)
-        logits = self._copy(llama_cpp.llama_get_logits, len(rows), self._weights.tokens)
-        return logits, self._copy(llama_cpp.llama_get_embeddings, len(rows), width)
+        return self._copy_logits(len(rows)), self._copy(llama_cpp.llama_get_embeddings, len(rows), width)
 
     def share(self, source: int, target: int, start: int, end: int) -> None:
-        """Let the sequence `target` hold these positions of `source` too. Nothing is copied."""
+        """Let the sequence `target` hold these positions of `source` too. An `end` of -1 is its end.
+
+        Nothing is copied. A model that cannot be wound back may abort on anything but the whole sequence.
+        """
         llama_cpp.llama_memory_seq_cp(self.memory, source, target, start, end)
 
     def truncate(self, sequence: int, length: int) -> bool:
@@ -109,6 +110,11 @@ class Context:
         if status:
             cause = "its cache is full" if status == 1 else take_error()
             raise RuntimeError(f"llama.cpp refused a pass: {cause}")
+
+    def _copy_logits(self, rows: int) -> Matrix:
+        logits = self._copy(llama_cpp.llama_get_logits, rows, self._weights.tokens)
+        logits[:, self._weights.suppressed_tokens] = -np.inf
+        return logits
 
     def _copy(self, address_of: Any, rows: int, width: int) -> Matrix:
         """Copies an output of the last pass, which the next one overwrites."""

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import NoReturn
@@ -48,7 +49,8 @@ class GgufModel(RunnerModel):
                 "(gpu_layers in Python), or use a smaller quantisation."
             ) from None
         tokenizer = GgufTokenizer(self._weights, name)
-        super().__init__(_describe(name, self._weights, tokenizer, config.max_model_len), tokenizer)
+        info = _describe(name, self._weights, tokenizer, config.max_model_len)
+        super().__init__(replace(info, hidden_states="last" if facts.gives_states else "none"), tokenizer)
         self.origin = Origin(name, config.revision)
         self.runner.reason = _reason(self._weights, gpu_layers)
         self._digests: dict[frozenset[str], dict[str, str]] = {}
@@ -134,7 +136,6 @@ def _describe(name: str, weights: Weights, tokenizer: GgufTokenizer, max_model_l
         embedding_rows=weights.tokens,
         eos=tokenizer.end_tokens,
         quantised=weights.is_quantised,
-        gives_inner_layers=False,
     )
 
 

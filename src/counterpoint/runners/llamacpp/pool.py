@@ -39,7 +39,8 @@ class Pool:
     def __init__(self, weights: Weights, threads: int, adapter: Any = None) -> None:
         self._weights, self._threads, self._adapter = weights, threads, adapter
         self._ids = ids_per_sequence(weights)
-        self._free = list(range(0, max_sequences(weights) * self._ids, self._ids))  # a heap
+        self._most_ids = max_sequences(weights) * self._ids
+        self._free = list(range(0, self._most_ids, self._ids))  # a heap
         self._least_tokens = max(BATCH_TOKENS, _tokens_for_long_rope(weights))
         self._capacity = Capacity(self._least_tokens, FIRST_SEQUENCES)
         self._context: Context | None = None
@@ -73,19 +74,24 @@ class Pool:
         if not self._free:
             return None
         ids = self._capacity.sequences
-        if self._free[0] >= ids and not self._resize(Capacity(self._capacity.tokens, 2 * ids)):
-            return None
+        if self._free[0] >= ids:
+            # llama.cpp allocates a recurrent state for every id, used or not.
+            more = ids + max(ids // 4, 2) if self._weights.has_recurrent_state else 2 * ids
+            if not self._resize(Capacity(self._capacity.tokens, min(more, self._most_ids))):
+                return None
         return heapq.heappop(self._free)
 
     def give_back(self, sequence: int) -> None:
         """Empty a sequence, for another to use."""
         self.truncate(sequence, 0)
         heapq.heappush(self._free, sequence)
+        if self._weights.has_recurrent_state and len(self._free) == self._most_ids:
+            self._resize(Capacity(self._capacity.tokens, FIRST_SEQUENCES))
 
-    def share(self, source: int, target: int, length: int) -> None:
-        """Let the empty sequence `target` hold the first `length` tokens of `source`."""
+    def share(self, source: int, target: int, length: int | None) -> None:
+        """Let the empty sequence `target` hold the first `length` tokens of `source`, or all of them."""
         for offset in range(self._ids):
-            self.open().share(source, target + offset, 0, length)
+            self.open().share(source, target + offset, 0, -1 if length is None else length)
 
     def truncate(self, sequence: int, length: int) -> None:
         """Drop a sequence's tokens from `length` on."""

@@ -10,7 +10,7 @@ from counterpoint.runners.base import Feed, Output, Runner, Variant
 from counterpoint.runners.llamacpp.cache import PAGE_TOKENS, SequenceCache, pages_for
 from counterpoint.runners.llamacpp.context import BATCH_TOKENS, Row
 from counterpoint.runners.llamacpp.pool import Pool, max_sequences
-from counterpoint.runners.llamacpp.trial import CacheFacts
+from counterpoint.runners.llamacpp.trial import TrialFacts
 from counterpoint.runners.llamacpp.weights import Weights
 
 # On a CPU, a second row costs a third of a pass, so few drafts pay. The GPU's figure is a guess.
@@ -27,7 +27,7 @@ class LlamaCppRunner(Runner):
 
     name = "llamacpp"
 
-    def __init__(self, weights: Weights, facts: CacheFacts, threads: int) -> None:
+    def __init__(self, weights: Weights, facts: TrialFacts, threads: int) -> None:
         super().__init__(device=torch.device("cpu"), weight_bytes=weights.size)
         self.bytes_per_token = facts.bytes_per_token
         self.forks_freely = facts.winds_back

@@ -6,7 +6,7 @@ needs no rules, so the `tokenizers` library does it, and transformers' chat and 
 
 import ctypes
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -47,7 +47,7 @@ class GgufTokenizer(PreTrainedTokenizerFast):
         super().__init__(  # type: ignore[no-untyped-call]
             tokenizer_object=self._decoding_tokenizer(name),
             name_or_path=name,
-            chat_template=_chat_template(weights),
+            chat_template=self._chat_templates(),
             bos_token=self._named_token("bos"),
             eos_token=self._named_token("eos"),
         )
@@ -110,11 +110,21 @@ class GgufTokenizer(PreTrainedTokenizerFast):
         """With `controls`, the spelling of a control token is that token."""
         # The other kinds use no regular expressions, and would put a space at each cut.
         is_bpe = llama_cpp.llama_vocab_type(self._vocabulary) == llama_cpp.LLAMA_VOCAB_TYPE_BPE
-        cuts = _cuts(text) if is_bpe and len(text) > LONGEST_STRETCH else []
+        cuts = []
+        if is_bpe and len(text) > LONGEST_STRETCH:
+            # llama.cpp reads the text between two added tokens by itself, and no cut may fall inside one.
+            added = self._added_pattern.finditer(text) if controls else ()
+            edges = [0, *(edge for token in added for edge in token.span()), len(text)]
+            for start, end in zip(edges[::2], edges[1::2], strict=True):
+                cuts += _cuts(text, start, end)
         tokens: list[int] = []
         for start, end in pairwise([0, *cuts, len(text)]):
             tokens += self._split_bytes(text[start:end].encode(), controls, room=end - start + 1)
         return tokens
+
+    @cached_property
+    def _added_pattern(self) -> Any:
+        return regex.compile(r"\L<added>", added=list(self.get_added_vocab()) or ["\0"])
 
     def _split_bytes(self, text: bytes, controls: bool, room: int) -> list[int]:
         tokens = (ctypes.c_int32 * room)()
@@ -146,6 +156,21 @@ class GgufTokenizer(PreTrainedTokenizerFast):
         """Read from the header, since llama.cpp makes up a token for a file that names none."""
         token = self._weights.metadata(f"tokenizer.ggml.{role}_token_id")
         return self._spelling(int(token)) if token and int(token) < len(self._kinds) else None
+
+    def _chat_templates(self) -> str | dict[str, str] | None:
+        default, for_tools = self._chat_template(None), self._chat_template(b"tool_use")
+        return {"default": default, "tool_use": for_tools} if default and for_tools else default
+
+    def _chat_template(self, name: bytes | None) -> str | None:
+        stored = llama_cpp.llama_model_chat_template(self._weights.pointer, name)
+        if not stored:
+            return None
+        template, start = str(stored.decode(errors="replace")), self._named_token("bos")
+        # llama.cpp adds the BOS to a chat too, so some files' templates leave it out.
+        adds_start = start and llama_cpp.llama_vocab_get_add_bos(self._vocabulary)
+        if adds_start and "bos_token" not in template and str(start) not in template:
+            return "{{ bos_token }}" + template
+        return template
 
     def _decoding_tokenizer(self, name: str) -> Tokenizer:
         spellings = [self._spelling(token) for token in range(len(self._kinds))]
@@ -204,19 +229,11 @@ def _byte_level_steps(backend: Tokenizer) -> list[Any]:
     return [*steps, decoders.ByteLevel()]
 
 
-def _cuts(text: str) -> list[int]:
-    gaps = [0, *(gap.start() for gap in _WORD_GAP.finditer(text)), len(text)]
+def _cuts(text: str, first: int, last: int) -> list[int]:
+    """Where to cut the text between these two places, so that no stretch is too long."""
+    gaps = [first, *(gap.start() for gap in _WORD_GAP.finditer(text, first, last)), last]
     cuts = []
     for start, end in pairwise(gaps):
         if end - start > LONGEST_STRETCH:
             cuts += [piece.start() for piece in _PIECE.finditer(text, start, end)][1:]
     return cuts
-
-
-def _chat_template(weights: Weights) -> str | dict[str, str] | None:
-    default, for_tools = (
-        llama_cpp.llama_model_chat_template(weights.pointer, name) for name in (None, b"tool_use")
-    )
-    if default and for_tools:
-        return {"default": default.decode(errors="replace"), "tool_use": for_tools.decode(errors="replace")}
-    return default.decode(errors="replace") if default else None

@@ -9,8 +9,8 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import llama_cpp
@@ -22,20 +22,23 @@ from counterpoint.runners.llamacpp.weights import Weights
 
 # Characters of one to four bytes, which between them hold every byte that UTF-8 has.
 _EVERY_BYTE = "".join(map(chr, [*range(0x801), *range(0x1000, 0x110000, 0x1000)])).encode()
-_REFUSED = 3
+_MARK = "trial: "
 
 
 @dataclass(frozen=True)
-class CacheFacts:
-    """What a model's cache takes, in bytes, and whether it can be wound back."""
+class TrialFacts:
+    """What a model's cache takes, in bytes, and what llama.cpp can do with the model."""
 
     bytes_per_token: int
     state_bytes: int
     """For each sequence, whatever its length. Only recurrent layers have any."""
-    winds_back: bool
+    winds_back: bool = False
+    """Whether a cache can be truncated, and forked in the middle."""
+    gives_states: bool = False
+    """Whether a pass can return the last layer's hidden states beside the logits."""
 
 
-def try_model(name: str, files: Sequence[Path], threads: int) -> CacheFacts:
+def try_model(name: str, files: Sequence[Path], threads: int) -> TrialFacts:
     """Load and run the model in another process. Raises `InputError` with the cause if that fails."""
     result = subprocess.run(
         [sys.executable, "-P", "-m", __name__, str(threads), *map(str, files)],
@@ -46,10 +49,14 @@ def try_model(name: str, files: Sequence[Path], threads: int) -> CacheFacts:
         errors="replace",
         check=False,
     )
-    if result.returncode == 0:
-        return CacheFacts(**json.loads(result.stdout))
-    if result.returncode == _REFUSED:
-        cause = json.loads(result.stdout)
+    # It prints what it knows before each risky step, so a crash there only means that the step cannot be done.
+    reports = [
+        json.loads(line.removeprefix(_MARK)) for line in result.stdout.splitlines() if line.startswith(_MARK)
+    ]
+    if reports and isinstance(reports[-1], dict):
+        return TrialFacts(**reports[-1])
+    if reports:
+        cause = reports[-1]
     else:
         last_words = result.stderr.strip().rpartition("\n")[2].strip() or f"status {result.returncode}"
         cause = f"it crashed on this file ({last_words:.300})"
@@ -59,7 +66,7 @@ def try_model(name: str, files: Sequence[Path], threads: int) -> CacheFacts:
     )
 
 
-def _run(files: Sequence[Path], threads: int) -> CacheFacts:
+def _run(files: Sequence[Path], threads: int) -> Iterator[TrialFacts]:
     weights = Weights(files, gpu_layers=0, repack=False)
     _check_writes_text(weights)
     # A vocabulary that lacks a byte can abort the tokenizer, on whichever text first holds that byte.
@@ -68,7 +75,7 @@ def _run(files: Sequence[Path], threads: int) -> CacheFacts:
         weights.vocabulary, _EVERY_BYTE, len(_EVERY_BYTE), tokens, len(tokens), True, True
     )
 
-    context = Context(weights, Capacity(BATCH_TOKENS, sequences=2), threads)
+    context = Context(weights, Capacity(BATCH_TOKENS, sequences=4), threads)
     if not context.memory:
         raise InputError(f"its architecture, {weights.architecture}, does not write text")
     token = tokens[0]
@@ -77,11 +84,18 @@ def _run(files: Sequence[Path], threads: int) -> CacheFacts:
         raise InputError("its logits are not numbers")
     one, two = context.bytes_in(0), context.bytes_in(1)
     recurrent = weights.has_recurrent_state
-    return CacheFacts(
-        bytes_per_token=two - one,
-        state_bytes=2 * one - two if recurrent else 0,
-        winds_back=not recurrent and context.truncate(1, 1),
-    )
+    context.share(1, 2, 0, -1)
+    context.restore(context.save())
+    facts = TrialFacts(bytes_per_token=two - one, state_bytes=2 * one - two if recurrent else 0)
+    yield facts
+
+    if not recurrent and context.truncate(2, 1):
+        context.share(1, 3, 0, 1)
+        context.logits([Row(token, 1, 2, True), Row(token, 1, 3, True)])
+        facts = replace(facts, winds_back=True)
+        yield facts
+    context.logits_and_states([Row(token, 1, 0, True)])
+    yield replace(facts, gives_states=True)
 
 
 def _check_writes_text(weights: Weights) -> None:
@@ -96,9 +110,15 @@ def _check_writes_text(weights: Weights) -> None:
         raise InputError("it holds no tokenizer")
 
 
-if __name__ == "__main__":
+def _main(threads: str, *files: str) -> None:
+    facts = None
     try:
-        print(json.dumps(asdict(_run([Path(file) for file in sys.argv[2:]], int(sys.argv[1])))))
+        for facts in _run(list(map(Path, files)), int(threads)):
+            print(_MARK + json.dumps(asdict(facts)), flush=True)
     except (InputError, MemoryError, RuntimeError) as error:
-        print(json.dumps(str(error)))
-        sys.exit(_REFUSED)
+        if facts is None:
+            print(_MARK + json.dumps(str(error)))
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

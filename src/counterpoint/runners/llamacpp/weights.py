@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,13 @@ class Weights:
         buffer = ctypes.create_string_buffer(_TEXT_BYTES)
         length = llama_cpp.llama_model_meta_val_str(self.pointer, key.encode(), buffer, len(buffer))
         return None if length < 0 else buffer.value.decode(errors="replace")
+
+    @cached_property
+    def suppressed_tokens(self) -> list[int]:
+        """The tokens that the file says must never be written."""
+        count = ctypes.c_int32()
+        tokens = llama_cpp.llama_vocab_get_suppress_tokens(self.vocabulary, ctypes.byref(count))
+        return [token for token in tokens[: count.value] if 0 <= token < self.tokens] if count.value else []
 
     @property
     def precision(self) -> str:

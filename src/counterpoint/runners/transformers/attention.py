@@ -1,21 +1,25 @@
-"""Attention over one packed row, in which each branch sees only its own cache."""
+"""Attention over one packed row, in which each branch sees only its own cache.
+
+Every kind of device has the same paged cache, and its own subclass of `Attention` to read it.
+"""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
 
-from counterpoint.runners.transformers.kv_cache import SegmentedCache
+from counterpoint.runners.base import upload
+from counterpoint.runners.transformers.kv_cache import PagedCache
+from counterpoint.runners.transformers.page_pool import DISCARD_SLOT, PageLayout, PagePool
 
-IMPLEMENTATION = "counterpoint_packed"
-# Up to this many new tokens, reading the cache costs more than the arithmetic, so it is never copied.
-FEW_TOKENS = 16
+T = TypeVar("T")
+
 # Where scores are written out, at most this many are held at once.
 MAX_SCORES = 2**25
 
@@ -36,180 +40,151 @@ class AttentionLayer(NamedTuple):
     stores: bool = True
     """False for a layer that reads an earlier layer's keys and values, as in Gemma 4."""
 
+    @property
+    def has_kernel(self) -> bool:
+        """Whether torch's fused kernels can compute it."""
+        return self.softcap is None and self.sinks is None
+
     def first_visible(self, position: int) -> int:
         """Return the earliest position that the token at `position` sees."""
         if not self.window:
             return 0
         return position - position % self.window if self.is_chunked else max(0, position + 1 - self.window)
 
+    def sees(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """Return whether a token at each position of `queries` sees the one at that position of `keys`."""
+        distance = queries - keys
+        if not self.window:
+            return distance >= 0
+        return (distance >= 0) & (distance < (queries % self.window + 1 if self.is_chunked else self.window))
 
-@dataclass
-class Span:
+
+class Span(NamedTuple):
     """One branch's tokens in the packed row."""
 
-    cache: SegmentedCache
+    cache: PagedCache
     offset: int
     """Where they start in the row."""
-    count: int
+    length: int
     position: int
     """Where they start in the branch's text."""
     borrowed: bool
-    """Whether the cache is another branch's, which is read and not written."""
+    """Whether the cache is another branch's. A token then sees that branch's earlier entries, and its own."""
     kept: int
     """How many of its last tokens need logits."""
-    _masks: dict[tuple[Any, ...], Tensor] = field(default_factory=dict)
+
+    @property
+    def end(self) -> int:
+        """The length of the branch's text after this pass."""
+        return self.position + self.length
 
     def kept_part(self) -> Span:
         """Return the span of only the tokens that need logits."""
-        skip = self.count - self.kept
-        return Span(self.cache, self.offset + skip, self.kept, self.position + skip, self.borrowed, self.kept)
+        skip = self.length - self.kept
+        return self._replace(offset=self.offset + skip, length=self.kept, position=self.position + skip)
 
-    def mask(self, layer: AttentionLayer, repeats: int, like: Tensor) -> Tensor | None:
-        """Return the mask [repeats * count, keys] to add to the scores, or `None` if nothing is hidden.
 
-        It has the device and dtype of `like`, and is made once for all layers of one kind.
+class Attention(ABC):
+    """The attention of one pass over `spans`. `pools` has the pool of each layer that stores entries."""
+
+    layout: ClassVar[PageLayout]
+
+    def __init__(self, spans: Sequence[Span], pools: Mapping[int, PagePool]) -> None:
+        self.spans = spans
+        self._pools = pools
+        self._made: dict[Hashable, Any] = {}
+
+    def __call__(
+        self,
+        layer: AttentionLayer,
+        query: Tensor,  # [1, heads, tokens, head size]
+        entries: Tensor,  # [2, kv heads, tokens, head size]: keys, then values
+        kept: Tensor | None = None,
+    ) -> Tensor:
+        """Store the new keys and values in each span's cache, and attend to that cache.
+
+        Returns [1, tokens, heads, head size]. `kept` may have the places of the spans' kept tokens, and then
+        only their rows are returned.
         """
-        if self.count == 1:
-            return None
-        key = (layer.window, layer.is_chunked, repeats, like.device, like.dtype)
-        if key not in self._masks:
-            end = self.position + self.count
-            queries = torch.arange(self.position, end, device=like.device)[:, None]
-            distance = queries - torch.arange(layer.first_visible(self.position), end, device=like.device)
-            reach = queries % layer.window + 1 if layer.window and layer.is_chunked else layer.window or end
-            visible = (distance >= 0) & (distance < reach)
-            if self.borrowed:
-                # The lender's entries for the earlier positions, then the borrower's for this one.
-                itself = torch.eye(self.count, dtype=torch.bool, device=like.device)
-                visible = torch.cat([(visible & (distance > 0))[:, :-1], itself], dim=1)
-            mask = like.new_zeros(visible.shape).masked_fill_(~visible, -math.inf)
-            self._masks[key] = mask.repeat(repeats, 1)
-        return self._masks[key]
+        pool = self._pools[layer.cached_as]
+        if layer.stores:
+            pool.layers[layer.cached_as][:, :, self._slots(pool, entries.device)] = entries
+        return self._attend(layer, pool, query, entries, kept)
+
+    @abstractmethod
+    def _attend(
+        self, layer: AttentionLayer, pool: PagePool, query: Tensor, entries: Tensor, kept: Tensor | None
+    ) -> Tensor:
+        """The second half of a call, once the entries are in the pool."""
+
+    def _once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What is the same for all layers of a kind is worked out for the first of them."""
+        if key not in self._made:
+            self._made[key] = make()
+        made: T = self._made[key]
+        return made
+
+    def _slots(self, pool: PagePool, device: torch.device) -> Tensor:
+        return self._once((pool, device), lambda: upload(torch.tensor(self._new_slots(pool)), device))
+
+    def _new_slots(self, pool: PagePool) -> list[int]:
+        """Where each token of the row is stored."""
+        slots: list[int] = []
+        for span in self.spans:
+            table = span.cache.tables[pool]
+            slots += [DISCARD_SLOT] * span.length if span.borrowed else table.slots(span.position, span.end)
+        return slots
 
 
-def packed_attention(
-    module: Any,
-    query: Tensor,  # [1, heads, tokens, head size]
-    key: Tensor,  # [1, kv heads, tokens, head size]
-    value: Tensor,
-    attention_mask: Tensor | None,
-    *,
-    spans: list[Span],
-    scaling: float | None = None,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    **unused: Any,
-) -> tuple[Tensor, None]:
-    """Attend within each of the `spans`. transformers' layers call this as their attention function."""
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    layer = AttentionLayer(module.layer_idx, scale, sliding_window, softcap=softcap, sinks=s_aux)
-    if getattr(module, "is_kv_shared_layer", False):
-        layer = layer._replace(cached_as=_last_storing_layer(module), stores=False)
-    if hasattr(module, "attn_temperature_tuning"):
-        query, layer = _as_llama_4(module, query, layer, spans)
-    return attend_spans(spans, layer, query, torch.cat([key, value])), None
+def additive_mask(visible: Tensor, repeats: int, dtype: torch.dtype) -> Tensor:
+    """Turn booleans [..., tokens, keys] into what to add to the scores [..., repeats * tokens, keys]."""
+    mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -math.inf)
+    return torch.cat([mask] * repeats, dim=-2)
 
 
-def _last_storing_layer(module: Any) -> int:
-    """Gemma 4's last layers read the keys and values of the last layer of their kind that has any."""
-    kinds = module.config.layer_types
-    storing = range(len(kinds) - module.config.num_kv_shared_layers)
-    return max(index for index in storing if kinds[index] == kinds[module.layer_idx])
-
-
-def _as_llama_4(
-    module: Any, query: Tensor, layer: AttentionLayer, spans: list[Span]
-) -> tuple[Tensor, AttentionLayer]:
-    """Llama 4 states its chunks only in a mask, and scales queries by their places in the pass."""
-    if module.config.layer_types[module.layer_idx] == "chunked_attention":
-        layer = layer._replace(window=module.config.attention_chunk_size, is_chunked=True)
-    if module.attn_temperature_tuning and not module.use_rope:
-        in_text = torch.cat([torch.arange(span.position, span.position + span.count) for span in spans])
-        places = torch.stack([in_text, torch.arange(len(in_text))])
-        wanted, applied = ((places + 1) // module.floor_scale).log1p() * module.attn_scale + 1
-        query = (query * (wanted / applied)[:, None].to(query.device)).to(query.dtype)
-    return query, layer
-
-
-def attend_spans(
-    spans: list[Span],
-    layer: AttentionLayer,
-    query: Tensor,  # [1, heads, tokens, head size]
-    entries: Tensor,  # [2, kv heads, tokens, head size]: keys, then values
-    trimmed: bool = False,
+def attend(
+    layer: AttentionLayer, query: Tensor, parts: Sequence[tuple[Tensor, Tensor]], mask: Tensor | None
 ) -> Tensor:
-    """Store the new keys and values in each span's cache, and attend to that cache.
+    """Attend to keys and values that come in `parts`, each [batch, kv heads, keys, head size].
 
-    Returns [1, tokens, heads, head size]. With `trimmed`, it has only each span's kept tokens.
+    `query` is [batch, heads, tokens, head size], and so is the result. Heads that share keys become more rows
+    of one head, so that those keys are read once. `mask` has a row for each of those.
     """
-    results = [query.new_empty(1, 0, query.shape[1], query.shape[3])] if trimmed else []
-    for span in spans:
-        new = entries.narrow(2, span.offset, span.count)
-        if layer.stores and not span.borrowed:
-            span.cache.segments[-1].write(layer.cached_as, span.position, new)
-        if trimmed:
-            if not span.kept:
-                continue
-            span = span.kept_part()
-        first, end = layer.first_visible(span.position), span.position + span.count
-        parts = span.cache.read(layer.cached_as, first, end - span.borrowed)
-        if span.borrowed:
-            parts.append(new)
-        queries = query.narrow(2, span.offset, span.count)
-        results.append(_attend(queries, parts, span, layer).transpose(1, 2))
-    return torch.cat(results, dim=1)
-
-
-def _attend(query: Tensor, parts: list[Tensor], span: Span, layer: AttentionLayer) -> Tensor:
-    has_kernel = layer.softcap is None and layer.sinks is None
-    if span.count > FEW_TOKENS and has_kernel:
-        keys, values = (parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)).split(1)
-        causal = span.position == 0 and not span.borrowed and span.count <= (layer.window or span.count)
-        mask = None if causal else span.mask(layer, 1, query)
-        return scaled_dot_product_attention(
-            query, keys, values, mask, is_causal=causal, scale=layer.scale, enable_gqa=True
-        )
-
-    # Heads that share keys become extra rows of one head, so that those keys are read once.
-    kv_heads = parts[0].shape[1]
-    grouped = query.reshape(1, kv_heads, -1, query.shape[-1])
-    mask = span.mask(layer, query.shape[1] // kv_heads, query)
-    if len(parts) == 1 and has_kernel:
-        result = scaled_dot_product_attention(grouped, parts[0][:1], parts[0][1:], mask, scale=layer.scale)
-        return result.reshape(query.shape)
+    batch, kv_heads = parts[0][0].shape[:2]
+    grouped = query.reshape(batch, kv_heads, -1, query.shape[-1])
+    if len(parts) == 1 and layer.has_kernel:
+        return scaled_dot_product_attention(grouped, *parts[0], mask, scale=layer.scale).reshape(query.shape)
 
     # Scores are large and close together, so half precision would lose their differences.
     grouped = grouped.float() * layer.scale
-    sinks = (
-        None if layer.sinks is None else layer.sinks.repeat_interleave(span.count).view(1, kv_heads, -1, 1)
-    )
-    step = max(MAX_SCORES // (kv_heads * (span.position + span.count)), 1)
+    sinks = None
+    if layer.sinks is not None:
+        sinks = layer.sinks.float()[:, None].expand(batch, -1, query.shape[2]).reshape(batch, kv_heads, -1, 1)
+    step = max(MAX_SCORES // (batch * kv_heads * sum(keys.shape[2] for keys, _ in parts)), 1)
     if grouped.shape[2] <= step:
-        return _attend_in_parts(grouped, parts, mask, layer.softcap, sinks).reshape(query.shape)
+        return _written_out(grouped, parts, mask, layer.softcap, sinks).reshape(query.shape)
     results = []
     for start in range(0, grouped.shape[2], step):
         rows = ..., slice(start, start + step), slice(None)
         some_mask, some_sinks = (None if whole is None else whole[rows] for whole in (mask, sinks))
-        results.append(_attend_in_parts(grouped[rows], parts, some_mask, layer.softcap, some_sinks))
+        results.append(_written_out(grouped[rows], parts, some_mask, layer.softcap, some_sinks))
     return torch.cat(results, dim=2).reshape(query.shape)
 
 
-def _attend_in_parts(
-    query: Tensor, parts: list[Tensor], mask: Tensor | None, softcap: float | None, sinks: Tensor | None
+def _written_out(
+    query: Tensor,  # [batch, kv heads, rows, head size], scaled and in float32
+    parts: Sequence[tuple[Tensor, Tensor]],
+    mask: Tensor | None,
+    softcap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
-    """Attention written out, with float32 scores. `query` is [1, kv heads, rows, head size], and scaled."""
-    scores = torch.cat([query @ part[:1].float().mT for part in parts], dim=-1)
+    scores = torch.cat([query @ keys.float().mT for keys, _ in parts], dim=-1)
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
     if mask is not None:
         scores += mask
-    if sinks is None:
-        weights = scores.softmax(-1)
-    else:
-        weights = torch.cat([scores, sinks.float()], dim=-1).softmax(-1)[..., :-1]
-    shares = weights.to(parts[0].dtype).split([part.shape[2] for part in parts], dim=-1)
-    return torch.stack([share @ part[1:] for share, part in zip(shares, parts, strict=True)]).sum(0)
-
-
-AttentionInterface.register(IMPLEMENTATION, packed_attention)
+    weights = (
+        scores.softmax(-1) if sinks is None else torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
+    )
+    shares = weights.to(parts[0][1].dtype).split([keys.shape[2] for keys, _ in parts], dim=-1)
+    return torch.stack([share @ values for share, (_, values) in zip(shares, parts, strict=True)]).sum(0)

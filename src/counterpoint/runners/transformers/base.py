@@ -4,10 +4,12 @@ import math
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 
 from counterpoint.models.window import rope_settings
@@ -61,6 +63,13 @@ class TransformersRunner(Runner):
             return Output(logits, exits)
         hidden = [states[layer][0, end - feed.hidden : end].to(logits.device) for layer in feed.hidden_layers]
         return Output(logits, exits, torch.cat(hidden, dim=-1))
+
+
+def usual_kernels(device: torch.device) -> AbstractContextManager[object]:
+    """Return a context in which torch's attention does not use cuDNN, which plans again for each length."""
+    if device.type != "cuda":
+        return nullcontext()
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def input_device(module: PreTrainedModel) -> torch.device:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from counterpoint.runners.transformers.adapter import Adapter
+from counterpoint.runners.transformers.attention import Attention, AttentionLayer
 from counterpoint.runners.transformers.linear import Layout, give_up_weight, weight_and_bias
 
 FUSED_FAMILIES = frozenset({"gpt2", "llama", "mistral", "qwen2", "qwen3"})
@@ -20,18 +21,6 @@ FUSED_FAMILIES = frozenset({"gpt2", "llama", "mistral", "qwen2", "qwen3"})
 Function = Callable[[Tensor], Tensor]
 AdaptedRows = Sequence[tuple[Adapter, slice]]
 """Each adapter of a pass, with the tokens that it applies to."""
-
-
-class Attend(Protocol):
-    """A runner's attention, which the fused pass calls for each layer."""
-
-    def __call__(
-        self, layer: int, query: Tensor, entries: Tensor, scale: float, window: int | None, trimmed: bool
-    ) -> Tensor:
-        """Stores `entries` [tokens, 2, kv heads, head size] and attends for `query` [tokens, heads, size].
-
-        Returns [tokens, heads * head size], or only the rows of the pass's `Trim` if `trimmed`.
-        """
 
 
 @dataclass(frozen=True)
@@ -127,7 +116,7 @@ class FusedDecoder:
         self,
         tokens: Tensor,
         positions: Tensor,
-        attend: Attend,
+        attention: Attention,
         adapted: AdaptedRows = (),
         trim: Trim | None = None,
         states: list[Tensor] | None = None,
@@ -159,7 +148,9 @@ class FusedDecoder:
                 both.mul_(cos).addcmul_(swapped, sin)
 
             trimmed = trim is not None and states is None and index == len(self.blocks) - 1
-            mixed = attend(index, query, entries, block.scale, block.window, trimmed)
+            by_head = query.transpose(0, 1)[None], entries.permute(1, 2, 0, 3)
+            kept = trim.rows if trim and trimmed else None
+            mixed = attention(AttentionLayer(index, block.scale, block.window), *by_head, kept)[0].flatten(1)
             if trim and trimmed:
                 hidden, adapted = hidden[trim.rows], trim.adapted
             hidden = block.output(mixed, adapted).add_(hidden)

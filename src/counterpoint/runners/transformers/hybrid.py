@@ -12,11 +12,13 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
-from counterpoint.runners.base import Cache, Runner, Variant
+from counterpoint.runners.base import Runner, Variant
 from counterpoint.runners.transformers.adapter import Adapter
+from counterpoint.runners.transformers.attention import Attention
 from counterpoint.runners.transformers.base import CACHE_ARGUMENTS, tensors_in
-from counterpoint.runners.transformers.kv_cache import SegmentedCache
+from counterpoint.runners.transformers.kv_cache import PagedCache
 from counterpoint.runners.transformers.packed import PackedBatch, PackedRunner, on_device
+from counterpoint.runners.transformers.page_pool import PagePool
 
 STATEFUL_LAYER_TYPES = frozenset({"conv", "linear_attention"})
 # Where transformers keeps a layer's states. Each is a mapping to tensors of [batch, ...], or to `None`.
@@ -26,11 +28,11 @@ States = dict[int, Any]
 """transformers' cache layer for each stateful layer, by its index."""
 
 
-class HybridCache(SegmentedCache):
+class HybridCache(PagedCache):
     """The attention layers' keys and values, and the other layers' `states`, which cannot be wound back."""
 
-    def __init__(self, runner: Runner) -> None:
-        super().__init__(runner)
+    def __init__(self, runner: Runner, pools: Sequence[PagePool]) -> None:
+        super().__init__(runner, pools)
         self.states: States = {}
         self._state_bytes = 0
 
@@ -70,23 +72,23 @@ class HybridRunner(PackedRunner):
     lends_caches = False
     forks_freely = False
 
-    def __init__(self, module: PreTrainedModel) -> None:
-        super().__init__(module)
+    def __init__(self, module: PreTrainedModel, attention: type[Attention]) -> None:
+        super().__init__(module, attention)
         self._config = module.config.get_text_config(decoder=True)
         self._mixers = _stateful_mixers(module, self._config.layer_types)
         self._state_bytes = 0
 
-    def new_cache(self, source: Sequence[int] = (), variant: Variant = None) -> Cache:
+    def new_cache(self, source: Sequence[int] = (), variant: Variant = None) -> HybridCache:
         """Return an empty cache."""
-        return HybridCache(self)
+        return HybridCache(self, self.pools)
 
     def cache_bytes(self, tokens: int) -> int:
         """Return the size of the states, and of this many tokens' keys and values."""
         return self._state_bytes + super().cache_bytes(tokens)
 
-    def _measure(self, cache: SegmentedCache) -> None:
+    def _measure(self, cache: PagedCache, first_token: Sequence[Tensor]) -> None:
         assert isinstance(cache, HybridCache)
-        super()._measure(cache)
+        super()._measure(cache, first_token)
         self._state_bytes = sum(tensor.nbytes for tensor in tensors_in(cache.states))
 
     def _needs_own_pass(self, variant: Variant) -> bool:

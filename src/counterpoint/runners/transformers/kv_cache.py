@@ -1,149 +1,152 @@
-"""The packed runner's keys and values: contiguous segments that forks share."""
+"""One branch's keys and values: lists of pages, which forks share."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Self
 
-from torch import Tensor
-
 from counterpoint.runners.base import Cache, Runner
+from counterpoint.runners.budget import KVBudget
+from counterpoint.runners.transformers.page_pool import SCRATCH_PAGE, Page, PagePool
 
-GROWTH = 32
-# A fork copies a shared last segment shorter than this. Otherwise beams would gain a segment each step.
-COPY_BELOW = 64
-# Attention pays for each segment, and a conversation would gain one each turn.
-MAX_SEGMENTS = 4
-
-
-def capacity_for(tokens: int) -> int:
-    """Round a number of tokens up to the size in which segments grow."""
-    return -(-tokens // GROWTH) * GROWTH
+# A layer with a window keeps this many tokens before it too, so that a draft or an answer can be taken back.
+REWIND_TOKENS = 256
+# The most tokens that such a layer takes in at once.
+WINDOW_CHUNK = 1024
+# Where pages lie in runs, a fork copies up to this many shared ones, as one run is quicker to read than two.
+WORTH_COPYING = 3
 
 
-class Segment:
-    """The keys and values of consecutive positions from `start`, with room for `capacity` of them.
-
-    Only one cache adds to a segment, and never below `shared_until`, where its forks read.
-    """
-
-    def __init__(self, start: int, capacity: int) -> None:
-        self.start = start
-        self.capacity = capacity
-        self.size = 0
-        self.owners = 1
-        self.shared_until = 0
-        self.layers: dict[int, Tensor] = {}  # each [2, kv heads, capacity, head size]: keys, then values
-
-    def write(self, layer: int, position: int, entries: Tensor) -> None:
-        """Store `entries` [2, kv heads, tokens, head size] from `position` of the text on."""
-        if layer not in self.layers:
-            self.layers[layer] = entries.new_empty(*entries.shape[:2], self.capacity, entries.shape[3])
-        self.layers[layer].narrow(2, position - self.start, entries.shape[2]).copy_(entries)
-
-    def resize(self, capacity: int, filled: int) -> None:
-        """Move to tensors of a new capacity, keeping the first `filled` positions."""
-        self.capacity = capacity
-        # A layer at a time, so that the old and the new segment are never both held whole.
-        for layer in list(self.layers):
-            self.write(layer, self.start, self.layers.pop(layer)[:, :, :filled])
+def pages_held(pool: PagePool, tokens: int) -> int:
+    """Return the most pages that a text of this many tokens holds in a pool."""
+    pages = pool.layout.pages_for(tokens)
+    if pool.window is None:
+        return pages
+    return min(pages, pool.layout.pages_for(pool.window + REWIND_TOKENS + WINDOW_CHUNK) + 1)
 
 
-class SegmentedCache(Cache):
-    """A cache as a list of segments. A fork shares them, and writes its new tokens to a new one."""
+class PageTable:
+    """One text's pages in one pool, in order. The first `dropped` of them have left the pool's window."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, pool: PagePool) -> None:
+        self.pool = pool
+        self.pages: list[Page] = []
+        self.dropped = 0
+
+    @property
+    def shortest(self) -> int:
+        """The least length, other than 0, from which the text can go on."""
+        return self.dropped and self.dropped * self.pool.layout.tokens + (self.pool.window or 0)
+
+    def indices(self, first: int, end: int) -> list[int]:
+        """Return where the text's pages from `first` to `end` are in the pool."""
+        held = self.pages[max(first - self.dropped, 0) : end - self.dropped]
+        return [SCRATCH_PAGE] * (self.dropped - first) + [page.index for page in held]
+
+    def slots(self, start: int, end: int) -> list[int]:
+        """Return the pool's slot for each position from `start` to `end`."""
+        size, pages, dropped = self.pool.layout.tokens, self.pages, self.dropped
+        return [
+            pages[position // size - dropped].index * size + position % size for position in range(start, end)
+        ]
+
+    def shared(self) -> PageTable:
+        """Return another table with the same pages."""
+        twin = PageTable(self.pool)
+        twin.pages, twin.dropped = list(self.pages), self.dropped
+        for page in self.pages:
+            page.owners += 1
+        return twin
+
+    def truncate(self, length: int, budget: KVBudget) -> None:
+        """Give up the pages that hold nothing of the first `length` tokens."""
+        self.dropped = self.dropped if length else 0
+        self._release(slice(self.pool.layout.pages_for(length) - self.dropped, None), budget)
+
+    def slide(self, length: int, budget: KVBudget) -> None:
+        """Give up the pages that a text of this length no longer sees."""
+        if self.pool.window is not None:
+            passed = (length - REWIND_TOKENS - self.pool.window) // self.pool.layout.tokens - self.dropped
+            if passed > 0:
+                self.dropped += passed
+                self._release(slice(passed), budget)
+
+    def bytes_lacking(self, length: int, total: int) -> int:
+        """Return what `make_room` takes from the budget."""
+        kept, wanted = self._plan(length, total)
+        return (wanted - kept) * self.pool.page_bytes
+
+    def make_room(self, length: int, total: int, budget: KVBudget) -> bool:
+        """Take pages for the positions from `length` to `total`, and return whether the device had them."""
+        kept, wanted = self._plan(length, total)
+        if kept == wanted:
+            return True
+        first_own = kept
+        while self.pool.layout.in_runs and first_own and self.pages[first_own - 1].owners == 1:
+            first_own -= 1
+        fresh = self.pool.extend(self.pages[first_own:kept], wanted - kept, budget.limit)
+        if fresh is None:
+            return False
+        budget.used += sum(page.size for page in fresh)
+        replaced = self.pages[kept:]
+        self.pool.copy(replaced, fresh[: len(replaced)])
+        self.pages[kept:] = fresh
+        budget.used -= self.pool.release(replaced, budget.limit)
+        return True
+
+    def _plan(self, length: int, total: int) -> tuple[int, int]:
+        """How many of its pages stay, and how many it needs. A shared page is copied before it is written."""
+        layout = self.pool.layout
+        end = total if self.pool.window is None else min(total, length + WINDOW_CHUNK)
+        wanted = max(layout.pages_for(end) - self.dropped, len(self.pages))
+        written = length // layout.tokens - self.dropped
+        is_short = layout.in_runs and len(self.pages) <= WORTH_COPYING
+        checked = range(0 if is_short else written, len(self.pages))
+        return next((index for index in checked if self.pages[index].owners > 1), len(self.pages)), wanted
+
+    def _release(self, which: slice, budget: KVBudget) -> None:
+        pages = self.pages[which]
+        del self.pages[which]
+        budget.used -= self.pool.release(pages, budget.limit)
+
+
+class PagedCache(Cache):
+    """A cache with one `PageTable` for each of its runner's `pools`."""
+
+    def __init__(self, runner: Runner, pools: Sequence[PagePool]) -> None:
         super().__init__(runner)
-        self.segments: list[Segment] = []
-        self._writes: Segment | None = None
+        self.tables = {pool: PageTable(pool) for pool in pools}
 
     def fork(self, length: int) -> Self:
-        """Share the segments with a new cache. Nothing is copied until one of the two is fed."""
-        twin = type(self)(self.runner)
-        twin.length, twin.segments = self.length, list(self.segments)
-        for segment in twin.segments:
-            segment.owners += 1
+        """Share the pages with a new cache. Nothing is copied until one of the two is fed."""
+        twin = type(self)(self.runner, ())
+        twin.length, twin.tables = self.length, {pool: table.shared() for pool, table in self.tables.items()}
         twin.truncate(length)
         twin._keep(twin.length)
-        for segment in twin.segments:
-            segment.shared_until = max(segment.shared_until, twin.length)
         return twin
 
     @property
-    def blocks(self) -> list[Segment]:
-        """Its segments."""
-        return self.segments
+    def blocks(self) -> list[Page]:
+        """Its pages."""
+        return [page for table in self.tables.values() for page in table.pages]
 
-    def read(self, layer: int, start: int, end: int) -> list[Tensor]:
-        """Return views of positions `start` to `end`, in order, each [2, kv heads, tokens, head size]."""
-        views = []
-        for segment in reversed(self.segments):
-            first = max(start, segment.start)
-            if first < end:
-                views.append(segment.layers[layer].narrow(2, first - segment.start, end - first))
-                end = first
-        return views[::-1]
+    @property
+    def shortest(self) -> int:
+        """See `Cache.shortest`. It is above 0 once pages have left a window."""
+        return max((table.shortest for table in self.tables.values()), default=0)
 
     def _make_room(self, total: int) -> bool:
         if total <= self.length:
             return True
-        last = self.segments[-1] if self.segments else None
-        if last and last.owners == 1:
-            self._writes, last.shared_until = last, 0
-        if last and last is self._writes and self.length >= last.shared_until:
-            capacity = capacity_for(total - last.start)
-            # It shrinks when it has inherited a long text's segment, and uses little of it.
-            if capacity > last.capacity or capacity + COPY_BELOW < last.capacity // 2:
-                if not self._charge(last, capacity):
-                    return False
-                last.resize(capacity, self.length - last.start)
-            return True
-
-        return self._add_segment(total)
-
-    def _add_segment(self, total: int) -> bool:
-        """Start a segment that only this cache writes, because a fork shares the last one."""
-        last = self.segments[-1] if self.segments else None
-        start = self._copy_from()
-        fresh = Segment(start, capacity_for(total - start))
-        if not self._charge(fresh, fresh.capacity):
+        budget, tables = self.runner.budget, self.tables.values()
+        for table in tables:
+            table.slide(self.length, budget)
+        lacking = sum(table.bytes_lacking(self.length, total) for table in tables)
+        if lacking and budget.used + lacking > budget.limit:
             return False
-        for layer in last.layers if last else ():
-            position = start
-            for part in self.read(layer, start, self.length):
-                fresh.write(layer, position, part)
-                position += part.shape[2]
-        self._drop_from(start)
-        self.segments.append(fresh)
-        self._writes = fresh
-        return True
-
-    def _copy_from(self) -> int:
-        """Where a new segment should start. What is cached beyond that is copied into it."""
-        if len(self.segments) >= MAX_SEGMENTS:
-            return self.segments[1].start
-        if self.segments:
-            last = self.segments[-1]
-            # A small part of a large segment would keep all of it alive.
-            if self.length - last.start < max(COPY_BELOW, last.capacity // 2):
-                return last.start
-        return self.length
+        return not lacking or all(table.make_room(self.length, total, budget) for table in tables)
 
     def _keep(self, length: int) -> None:
-        self._drop_from(length)
-        self.length = length
-
-    def _charge(self, segment: Segment, capacity: int) -> bool:
-        size = capacity * self.runner.bytes_per_token
-        if not self.runner.budget.take(size - segment.size):
-            return False
-        segment.size = size
-        return True
-
-    def _drop_from(self, position: int) -> None:
-        while self.segments and self.segments[-1].start >= position:
-            segment = self.segments.pop()
-            segment.owners -= 1
-            if segment is self._writes:
-                self._writes = None
-            if not segment.owners:
-                self._charge(segment, 0)
+        self.length = length if length >= self.shortest else 0
+        for table in self.tables.values():
+            table.truncate(self.length, self.runner.budget)

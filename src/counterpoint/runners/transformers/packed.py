@@ -1,5 +1,7 @@
 """The packed runner: every branch's new tokens in one unpadded row, so the weights are read once a step."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -10,12 +12,16 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from counterpoint.models.served_adapter import Unadapted
-from counterpoint.runners.base import Cache, Feed, Output, Variant, upload
+from counterpoint.runners.base import Feed, Output, Variant, upload
 from counterpoint.runners.transformers.adapter import Adapter, variant_applied
-from counterpoint.runners.transformers.attention import IMPLEMENTATION, AttentionLayer, Span, attend_spans
-from counterpoint.runners.transformers.base import TransformersRunner
+from counterpoint.runners.transformers.attention import Attention, AttentionLayer, Span
+from counterpoint.runners.transformers.attention_flash import FlashAttention
+from counterpoint.runners.transformers.attention_hook import IMPLEMENTATION
+from counterpoint.runners.transformers.attention_in_place import InPlaceAttention
+from counterpoint.runners.transformers.base import TransformersRunner, usual_kernels
 from counterpoint.runners.transformers.fused import AdaptedRows, FusedDecoder, Trim
-from counterpoint.runners.transformers.kv_cache import SegmentedCache, capacity_for
+from counterpoint.runners.transformers.kv_cache import WINDOW_CHUNK, PagedCache, pages_held
+from counterpoint.runners.transformers.page_pool import PagePool
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ class PackedBatch:
         """Return where each feed lies in the row and in its cache, for attention."""
         spans = []
         for feed, offset, start in zip(self.feeds, self.offsets, self.starts, strict=True):
-            assert isinstance(feed.cache, SegmentedCache)
+            assert isinstance(feed.cache, PagedCache)
             borrowed = feed.borrowed_from is not None
             spans.append(Span(feed.cache, offset, len(feed.tokens), start, borrowed, feed.logits))
         return spans
@@ -82,34 +88,74 @@ def on_device(values: Sequence[int], device: torch.device) -> Tensor:
     return upload(torch.tensor(values, dtype=torch.long), device)
 
 
-class PackedRunner(TransformersRunner):
-    """Runs the model's own forward pass, with only its attention replaced."""
+class _Survey(InPlaceAttention):
+    """Stands in for attention in the first pass, to learn what each layer stores."""
 
-    name = "packed"
+    def __init__(self, spans: Sequence[Span]) -> None:
+        super().__init__(spans, {})
+        self.samples: dict[int | None, dict[int, Tensor]] = defaultdict(dict)
+        """One token's entries, by the layer's window and then by its index."""
+
+    def __call__(
+        self, layer: AttentionLayer, query: Tensor, entries: Tensor, kept: Tensor | None = None
+    ) -> Tensor:
+        if layer.stores:
+            self.samples[layer.window][layer.cached_as] = entries[:, :, 0]
+        return query.transpose(1, 2).contiguous()
+
+
+class PackedRunner(TransformersRunner):
+    """Runs the model's own forward pass, with `attention` in the place of its own."""
+
     lends_caches = True
     forks_freely = True
 
-    def new_cache(self, source: Sequence[int] = (), variant: Variant = None) -> Cache:
+    def __init__(self, module: PreTrainedModel, attention: type[Attention]) -> None:
+        super().__init__(module)
+        self.name = "paged" if attention is FlashAttention else "packed"
+        self.pools: list[PagePool] = []
+        self._pool_of_layer: dict[int, PagePool] = {}
+        self._attention_kind = attention
+        self._survey: _Survey | None = None
+
+    def new_cache(self, source: Sequence[int] = (), variant: Variant = None) -> PagedCache:
         """Return an empty cache. No packed model has an encoder, so `source` is unused."""
-        return SegmentedCache(self)
+        return PagedCache(self, self.pools)
 
     def cache_bytes(self, tokens: int) -> int:
-        """Return the size of one segment with room for this many tokens."""
-        return capacity_for(tokens) * self.bytes_per_token
+        """Return the size of the pages that this many tokens hold at most."""
+        return sum(pages_held(pool, tokens) * pool.page_bytes for pool in self.pools)
+
+    def chunk(self, cached: int, total: int, allowance: int) -> int:
+        """See `Runner.chunk`. Layers with a window have room for only so many new tokens."""
+        has_window = any(pool.window for pool in self.pools)
+        return super().chunk(cached, total, min(allowance, WINDOW_CHUNK) if has_window else allowance)
 
     def prepare_self_test(self) -> None:
-        """Measure what a token's keys and values take, from a real pass."""
+        """Make the pools, from what the layers store in a real pass."""
         cache = self.new_cache()
-        assert isinstance(cache, SegmentedCache)
-        cache.reserve(1)
-        self.run([Feed(cache, [0])])
-        self._measure(cache)
-        cache.release()
+        batch = PackedBatch.of([Feed(cache, [0], logits=1)], [0])
+        survey = self._survey = _Survey(batch.spans())
+        self._forward(batch)
+        self._survey = None
+        by_window = survey.samples
+        if math.isfinite(
+            self.rope_switch
+        ):  # such a prompt cannot be read in chunks, so no page can be dropped
+            by_window = {
+                None: {layer: sample for samples in by_window.values() for layer, sample in samples.items()}
+            }
+        for window, samples in by_window.items():
+            self.pools.append(PagePool(samples, window, self._attention_kind.layout))
+            self._pool_of_layer |= dict.fromkeys(samples, self.pools[-1])
+        self._measure(cache, [sample for samples in by_window.values() for sample in samples.values()])
 
-    def _measure(self, cache: SegmentedCache) -> None:
-        first_token = [entries[:, :, 0] for entries in cache.segments[0].layers.values()]
+    def _measure(self, cache: PagedCache, first_token: Sequence[Tensor]) -> None:
         self.bytes_per_token = sum(entries.nbytes for entries in first_token)
         self._note_cache_devices(first_token)
+
+    def _attention(self, batch: PackedBatch) -> Attention:
+        return self._survey or self._attention_kind(batch.spans(), self._pool_of_layer)
 
     def _needs_own_pass(self, variant: Variant) -> bool:
         """PEFT switches an adapter off for a whole pass."""
@@ -134,7 +180,8 @@ class PackedRunner(TransformersRunner):
         for _, group in groupby(sorted(range(len(feeds)), key=place), which_pass):
             indices = list(group)
             batch = PackedBatch.of([feeds[index] for index in indices], [starts[index] for index in indices])
-            logits, states = self._forward(batch)
+            with usual_kernels(self.device):
+                logits, states = self._forward(batch)
             self.passes += 1
             self.tokens_fed += len(batch.tokens)
             parts = logits.split([feed.logits for feed in batch.feeds])
@@ -158,7 +205,7 @@ class PackedRunner(TransformersRunner):
                 use_cache=False,
                 output_hidden_states=batch.wants_states,
                 return_dict=True,
-                spans=batch.spans(),
+                attention=self._attention(batch),
             )
         return result.logits[0], result.hidden_states
 
@@ -176,20 +223,12 @@ class PackedRunner(TransformersRunner):
 class FusedRunner(PackedRunner):
     """The packed runner on Counterpoint's fused forward pass."""
 
-    def __init__(self, module: PreTrainedModel) -> None:
-        super().__init__(module)
+    def __init__(self, module: PreTrainedModel, attention: type[Attention]) -> None:
+        super().__init__(module, attention)
         self.decoder = FusedDecoder(module)
 
     def _forward(self, batch: PackedBatch) -> tuple[Tensor, Sequence[Tensor] | None]:
-        spans = batch.spans()
-
-        def attend(
-            layer: int, query: Tensor, entries: Tensor, scale: float, window: int | None, trimmed: bool
-        ) -> Tensor:
-            by_head = query.transpose(0, 1)[None], entries.permute(1, 2, 0, 3)
-            return attend_spans(spans, AttentionLayer(layer, scale, window), *by_head, trimmed)[0].flatten(1)
-
         states: list[Tensor] | None = [] if batch.wants_states else None
         tokens, positions = on_device(batch.tokens, self.device), on_device(batch.positions, self.device)
-        logits = self.decoder(tokens, positions, attend, batch.adapted(), batch.trim(self.device), states)
-        return logits, states
+        attention, trim = self._attention(batch), batch.trim(self.device)
+        return self.decoder(tokens, positions, attention, batch.adapted(), trim, states), states

@@ -15,7 +15,12 @@ from transformers import DynamicLayer, PreTrainedModel
 
 from counterpoint.runners.base import Cache, Feed, Output, Runner, Variant
 from counterpoint.runners.transformers.adapter import variant_applied
-from counterpoint.runners.transformers.base import CACHE_ARGUMENTS, TransformersRunner, tensors_in
+from counterpoint.runners.transformers.base import (
+    CACHE_ARGUMENTS,
+    TransformersRunner,
+    tensors_in,
+    usual_kernels,
+)
 
 
 class Reuse(Enum):
@@ -114,7 +119,8 @@ class StockRunner(TransformersRunner):
 
     def run(self, feeds: Sequence[Feed]) -> list[Output]:
         """Run the feeds one after another."""
-        return [self._feed(feed) for feed in feeds]
+        with usual_kernels(self.device):
+            return [self._feed(feed) for feed in feeds]
 
     def _feed(self, feed: Feed) -> Output:
         cache = feed.cache

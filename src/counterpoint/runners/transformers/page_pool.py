@@ -1,0 +1,200 @@
+"""The memory behind the KV cache: tensors of fixed-size pages, which grow and shrink with the load."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from counterpoint.runners.base import upload
+
+# The first page belongs to no text. Padding reads its first slot, which stays zero, and writes its second.
+SCRATCH_PAGE = 0
+ZERO_SLOT, DISCARD_SLOT = 0, 1
+# The free pages that a run of pages is given to grow into.
+ROOM_PAGES = 4
+# The share of the KV budget that a pool's free pages may take before it shrinks.
+IDLE_SHARE = 1 / 16
+
+
+@dataclass(frozen=True)
+class PageLayout:
+    """How a kind of attention wants its pages."""
+
+    tokens: int
+    in_runs: bool = False
+    """Whether a text's pages are kept side by side, so that they can be read as one view."""
+    by_token: bool = False
+    """Whether a token's heads lie together in memory. Otherwise a head's tokens do."""
+
+    def pages_for(self, tokens: int) -> int:
+        """Return how many pages this many tokens need."""
+        return -(-tokens // self.tokens)
+
+
+@dataclass(eq=False)
+class Page:
+    """One page in use: its `index` in the pool, which may change, its `size` in bytes, and its sharers."""
+
+    index: int
+    size: int
+    owners: int = 1
+
+
+class PagePool:
+    """The pages of all layers that have this `window`, or of all that see the whole text if it is `None`.
+
+    `samples` has one token's entries for each layer, as [2, kv heads, head size]. They give that layer's
+    shape, dtype and device. A `limit` below is the KV budget in bytes. No step leaves a page without its
+    entries, so the pool survives an interruption or a full device.
+    """
+
+    def __init__(self, samples: Mapping[int, Tensor], window: int | None, layout: PageLayout) -> None:
+        self.window, self.layout = window, layout
+        self.page_bytes = layout.tokens * sum(sample.nbytes for sample in samples.values())
+        self.layers = {layer: self._allocate(sample, 1) for layer, sample in samples.items()}
+        """Each is [2, kv heads, slots, head size]: keys, then values. A slot holds one token."""
+        self.version = 0
+        """Changes whenever those tensors are replaced."""
+        self._taken = bytearray([1])  # for each index, whether a page is there
+        self._pages: dict[int, Page] = {}
+
+    def extend(self, run: Sequence[Page], count: int, limit: float) -> list[Page] | None:
+        """Return `count` new pages, or `None` if the device has no room.
+
+        `run` is the last pages of the text, as far as it alone holds them. In a layout with runs the new
+        pages follow those, which are moved first if something is in the way.
+        """
+        start = self._place_for_run(run, count, limit) if self.layout.in_runs else None
+        if start is None:
+            places = self._lowest_free(count)
+        else:
+            places = list(range(start + len(run), start + len(run) + count))
+        if places[-1] >= len(self._taken) and not self._grow(places[-1] + 1, limit):
+            return None
+        if start is not None and not _stands_at(run, start):
+            self._move(run, range(start, start + len(run)))
+        pages = [Page(index, self.page_bytes) for index in places]
+        for page in pages:
+            self._taken[page.index], self._pages[page.index] = 1, page
+        return pages
+
+    def copy(self, sources: Sequence[Page], targets: Sequence[Page]) -> None:
+        """Copy each source page's entries to its target."""
+        self._copy([page.index for page in sources], [page.index for page in targets])
+
+    def release(self, pages: Sequence[Page], limit: float) -> int:
+        """Give up one share in each page, and return the bytes that this frees."""
+        freed = 0
+        for page in pages:
+            page.owners -= 1
+            if not page.owners:
+                self._taken[page.index] = 0
+                freed += self._pages.pop(page.index).size
+        if freed and len(self._taken) - 1 - len(self._pages) > self._idle_allowance(limit):
+            self._shrink()
+        return freed
+
+    def _idle_allowance(self, limit: float) -> int:
+        """How many free pages the pool may hold."""
+        allowance = int(min(limit, 2**60) * IDLE_SHARE) // self.page_bytes
+        # The gaps between runs are mostly never written, and so take no real memory on a CPU.
+        return max(allowance, len(self._pages) // 2 if self.layout.in_runs else 0, 1)
+
+    def _place_for_run(self, run: Sequence[Page], count: int, limit: float) -> int | None:
+        """Where `run` and `count` more pages can lie side by side, without too many gaps in the pool."""
+        if run and _stands_at(run, run[0].index):
+            after = run[-1].index + 1
+            if not any(self._taken[after : after + count]):
+                return run[0].index
+        size = len(run) + count
+        # Room for the neighbour before it, and for itself. All is free past the pool's end.
+        gap = bytes(2 * ROOM_PAGES + size + size // 8)
+        start = (self._taken + gap).find(gap)
+        start += ROOM_PAGES if start > SCRATCH_PAGE + 1 else 0
+        furthest = max(len(self._taken), len(self._pages) + size + self._idle_allowance(limit))
+        return start if start + size <= furthest else None
+
+    def _lowest_free(self, count: int) -> list[int]:
+        taken, places = self._taken + bytes(count), [SCRATCH_PAGE]
+        for _ in range(count):
+            places.append(taken.index(0, places[-1] + 1))
+        return places[1:]
+
+    def _grow(self, least: int, limit: float) -> bool:
+        capacity = least + min(least, self._idle_allowance(limit) // 2)
+        try:
+            self._reallocate(capacity)
+        except torch.OutOfMemoryError:
+            return False
+        self._taken += bytes(capacity - len(self._taken))
+        return True
+
+    def _shrink(self) -> None:
+        capacity = len(self._pages) + 1
+        outside = [self._pages[index] for index in sorted(self._pages) if index >= capacity]
+        # With no room even for the copy, the pool stays as large as it is.
+        with suppress(torch.OutOfMemoryError):
+            self._move(outside, self._lowest_free(len(outside)))
+            del self._taken[capacity:]
+            self._reallocate(capacity)
+
+    @torch.inference_mode()
+    def _reallocate(self, capacity: int) -> None:
+        self.version += 1
+        runs = consecutive(sorted(self._pages))
+        # A layer at a time, so that the old and the new pool are never both held whole.
+        for layer, old in self.layers.items():
+            new = self._allocate(old[:, :, 0], capacity)
+            for first, count in runs if self.layout.in_runs else [(0, max(self._pages, default=0) + 1)]:
+                slots = slice(first * self.layout.tokens, (first + count) * self.layout.tokens)
+                new[:, :, slots] = old[:, :, slots]
+            self.layers[layer] = new
+
+    def _allocate(self, sample: Tensor, pages: int) -> Tensor:
+        kinds, heads, size = sample.shape
+        slots = pages * self.layout.tokens
+        # A fused kernel loads whole tiles, so it must not meet stray NaN. On a CPU, unwritten memory is free.
+        make = sample.new_empty if sample.is_cpu else sample.new_zeros
+        if self.layout.by_token:
+            entries = make(kinds, slots, heads, size).transpose(1, 2)
+        else:
+            entries = make(kinds, heads, slots, size)
+        entries[:, :, : self.layout.tokens].zero_()
+        return entries
+
+    def _move(self, pages: Sequence[Page], places: Sequence[int]) -> None:
+        self._copy([page.index for page in pages], places)
+        for page, place in zip(pages, places, strict=True):
+            self._taken[place], self._pages[place] = 1, page
+            left, page.index = page.index, place
+            self._taken[left] = 0
+            del self._pages[left]
+
+    @torch.inference_mode()
+    def _copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        if not sources:
+            return
+        places = {}
+        for entries in self.layers.values():
+            if entries.device not in places:
+                places[entries.device] = upload(torch.tensor([sources, list(targets)]), entries.device)
+            source, target = places[entries.device]
+            by_page = entries.unflatten(2, (-1, self.layout.tokens))
+            by_page[:, :, target] = by_page[:, :, source]
+
+
+def consecutive(indices: Sequence[int]) -> list[tuple[int, int]]:
+    """Return the first index and the length of each run of consecutive indices."""
+    runs: list[tuple[int, int]] = []
+    for index in indices:
+        if runs and sum(runs[-1]) == index:
+            runs[-1] = runs[-1][0], runs[-1][1] + 1
+        else:
+            runs.append((index, 1))
+    return runs
+
+
+def _stands_at(run: Sequence[Page], start: int) -> bool:
+    return all(page.index == index for index, page in enumerate(run, start))
