@@ -7,6 +7,7 @@ QUICK_TESTS := --ignore tests/scale -m "not slow" --numprocesses auto --maxproce
 # The tests that lean on what transformers does.
 MODEL_TESTS := tests/models tests/runners tests/extraction tests/prompts tests/test_real_models.py \
 	tests/engine/test_reference.py tests/engine/test_scoring.py
+FORMAT_TESTS := tests/server/test_server_formats.py tests/server/test_server_tools.py
 # Compiling a module at its first import is minutes quicker than compiling all at install, if the result is kept.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -48,14 +49,17 @@ test-slow: install
 
 test-full: test test-slow
 
-# The oldest transformers needs another huggingface-hub, so it has an environment of its own, with no extras.
+# The oldest transformers needs another huggingface-hub, so it has an environment of its own. mistral-common
+# is there because it changes which tokenizer transformers loads.
 .venv-oldest/installed: pyproject.toml constraints-oldest.txt
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python -m pip install --quiet --no-compile --constraint constraints-oldest.txt --editable ".[test]"
+	.venv-oldest/bin/python -m pip install --quiet --no-compile --constraint constraints-oldest.txt --editable ".[test,server]" \
+		httpx mistral-common openai
 	touch $@
 
 test-oldest: .venv-oldest/installed
-	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest $(QUICK_TESTS) $(MODEL_TESTS)
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest $(QUICK_TESTS) $(MODEL_TESTS) $(FORMAT_TESTS)
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -m slow tests/runners/test_families.py $(FORMAT_TESTS)
 
 .venv-scale/installed: pyproject.toml requirements-scale.txt
 	$(PYTHON) -m venv .venv-scale

@@ -5,12 +5,15 @@ from dataclasses import fields, replace
 
 import pytest
 import tiny
+import torch
 from cases import CONTEXT, QUESTION, Recite, recite
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from counterpoint import LLM, InputError, Request, Usage
 from counterpoint.config import EngineArguments, EngineConfig
 from counterpoint.options import DecodingOptions, Options
 from counterpoint.request import RequestArguments
+from counterpoint.sampling import sampler
 
 X, Y, Z = 50, 51, 52
 TOKENIZER = tiny.byte_tokenizer()
@@ -55,6 +58,44 @@ def test_a_seed_repeats_and_no_seed_does_not(llm):
 
     assert sample(0) == sample(0)
     assert len({sample(seed) for seed in (0, 1, -1, 2**32, None, None)}) == 6
+
+
+def test_each_request_of_a_batch_keeps_its_own_options_and_seed(llm):
+    mixed = [
+        {"temperature": 1.5},
+        {"repetition_penalty": 2.0, "logprobs": 2},
+        {"temperature": 3.0, "top_k": 3, "trace": True, "trace_top": 2},
+        {"temperature": 2.0, "top_p": 0.3, "frequency_penalty": 1.0},
+        {"temperature": 4.0, "top_k": 30, "min_p": 0.8, "logprobs": 5, "trace": True},
+        {"temperature": 1.0, "top_p": 0.8, "repetition_penalty": 1.2, "logit_bias": {70: 9}},
+    ]
+    asked = {"prompt": "A river", "max_tokens": 8, "ignore_eos": True}
+    requests = [Request(**asked, **options, seed=seed) for seed, options in enumerate(mixed)]
+
+    def choices(done):
+        plain = [step.plain_token_id for step in done.trace or ()]
+        return (
+            done.token_ids,
+            plain,
+            [[rival.token_id for rival in entry.top] for entry in done.logprobs or ()],
+        )
+
+    assert list(map(choices, llm.generate(requests))) == [choices(llm.generate(one)) for one in requests]
+
+
+def test_the_filters_keep_what_transformers_own_keep():
+    scores = torch.randn(3, 50, generator=torch.Generator().manual_seed(0))
+    for removed, warper, settings in [
+        (sampler._outside_top_k, TopKLogitsWarper, [1, 7, 99]),
+        (
+            lambda rows, masses: sampler._outside_top_p(rows, [1 - mass for mass in masses]),
+            TopPLogitsWarper,
+            [0.001, 0.5, 0.9],
+        ),
+        (sampler._below_min_p, MinPLogitsWarper, [0.05, 0.5, 1.0]),
+    ]:
+        theirs = [warper(setting)(None, row[None]) for row, setting in zip(scores, settings, strict=True)]
+        assert torch.equal(removed(scores, settings), torch.cat(theirs).isinf())
 
 
 def test_under_sampling_the_trace_draws_plain_with_the_same_noise(llm):

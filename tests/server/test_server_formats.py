@@ -43,6 +43,7 @@ class Format:
     answer_start: str = ""
     also_in_template: str = ""
     prompt_end: str = "<|turn|>assistant\n"
+    about_a_tool: str = "tool.function.name"
 
 
 THINK = "<think>\nSo.\n</think>\n\n"
@@ -56,6 +57,7 @@ FORMATS = {
         "<|channel|>final<|message|>",
         also_in_template="<|channel|>analysis<|message|>",
         prompt_end="<|start|>assistant",
+        about_a_tool="'// ' + tool.function.description",
     ),
     "Gemma 4": Format(
         '<|channel> <channel|> <|tool_call> <tool_call|> <|"|>',
@@ -111,7 +113,8 @@ WITH_JSON = [name for name, known in CALL_FORMATS.items() if "ARGUMENTS" in know
 def model_of(name):
     written = FORMATS[name]
     tokenizer = tiny.byte_tokenizer(
-        f"{{# {written.tokens} {written.also_in_template} #}}{{{{ tools | length if tools }}}}"
+        f"{{# {written.tokens} {written.also_in_template} #}}"
+        f"{{% for tool in tools or [] %}}{{{{ {written.about_a_tool} }}}}{{% endfor %}}"
         f"{{% for turn in messages %}}{{{{ turn.content }}}}{{% endfor %}}{{{{ {written.prompt_end!r} }}}}"
     )
     tokenizer.add_tokens(written.tokens.split(), special_tokens=True)

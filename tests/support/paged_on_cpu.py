@@ -27,6 +27,7 @@ def portable_kernel(
     block_table,
 ):
     """What torch's `varlen_attn` computes."""
+    assert cu_seq_k.shape == cu_seq_q.shape
     results = []
     for (start, end), count, pages in zip(
         pairwise(cu_seq_q.numpy()), seqused_k.numpy(), block_table, strict=True

@@ -49,8 +49,9 @@ def load_model(name: str, settings: LoadSettings, *, multimodal: bool = False) -
     # Older releases of transformers default to a kernel that drops the cap without a word.
     capped = getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None) is not None
     whole = multimodal and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    auto: Any = AutoModelForImageTextToText if whole else auto_class(config)
     with loading(name):
-        module, report = (AutoModelForImageTextToText if whole else auto_class(config)).from_pretrained(
+        module, report = auto.from_pretrained(
             name,
             revision=settings.revision,
             dtype=dtype,

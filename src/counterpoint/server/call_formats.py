@@ -53,7 +53,7 @@ def _python_functions(text: str) -> list[Function]:
 
 
 def _python_function(node: Any) -> Function:
-    call = node.right if isinstance(node, ast.BinOp) else node  # `get-time()` reads as a subtraction
+    call: Any = node.right if isinstance(node, ast.BinOp) else node  # `get-time()` reads as a subtraction
     if call.args or any(keyword.arg is None for keyword in call.keywords):
         raise ValueError("an argument has no name")
     name = ast.unparse(node).partition("(")[0].replace(" ", "")
@@ -73,6 +73,8 @@ class CallFormat:
     """A call, from which a grammar is made. It ends after NAME if the ARGUMENTS are not JSON."""
     functions: Callable[[Any], list[Function]] = parsed_functions
     """Reads the value that the parser gives for the field."""
+    needs_description: bool = False
+    """Whether the chat template fails on a tool that has no description."""
 
     @property
     def sample(self) -> str:
@@ -111,6 +113,7 @@ CALL_FORMATS = {
             **_NAMED,
         },
         "<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",
+        needs_description=True,
     ),
     "Gemma 4": CallFormat(
         "<|tool_call>",

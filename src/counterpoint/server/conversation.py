@@ -102,7 +102,7 @@ class ConversationHandler(Handler[B]):
         self._offer = self._tool_offer(body)
         options["chat_template_kwargs"] = self._template_arguments(body)
         if self._offer.tools:
-            tools = options["chat_template_kwargs"]["tools"] = self._offer.as_json()
+            tools = options["chat_template_kwargs"]["tools"] = service.tool_format.shown(self._offer)
             check_schema_size("tools", tools)
             options["response_format"] = self._format_with_calls(options.get("response_format"))
 

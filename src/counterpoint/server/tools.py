@@ -106,6 +106,14 @@ class ToolFormat:
         """Whether only the response parser can tell this model's reasoning from its answer."""
         self.can_reason = bool(texts.reasoning) or (self.parses_reasoning and not self._calls)
 
+    def shown(self, offer: ToolOffer) -> list[Any]:
+        """The offer's tools as this model's chat template takes them."""
+        tools = offer.as_json()
+        if self._calls and self._calls.needs_description:
+            for tool in tools:
+                tool["function"].setdefault("description", "")
+        return tools
+
     def parser(self, prompt: Sequence[int], offer: ToolOffer) -> TokenParser:
         """A parser for the tokens that follow this prompt."""
         assert self._template is not None

@@ -18,7 +18,7 @@ from counterpoint.models.loading import LoadSettings, load_model, load_tokenizer
 from counterpoint.prompts.builder import PromptBuilder
 from counterpoint.prompts.context import RequestContext
 from counterpoint.request import Request
-from counterpoint.runners.transformers.stock import CACHE_ARGUMENTS
+from counterpoint.runners.transformers.base import CACHE_ARGUMENTS
 
 LOOKUP_TOKENS = 3
 

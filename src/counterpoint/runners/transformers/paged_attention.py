@@ -31,7 +31,7 @@ def paged_attention(
         pool[0],
         pool[1],
         queries.bounds,
-        None,
+        queries.bounds,  # it must have bounds for the keys too, but goes by their counts and pages
         queries.longest,
         queries.pages.shape[1] * PAGE_TOKENS,
         scale=scale,
