@@ -49,7 +49,7 @@ def try_model(name: str, files: Sequence[Path], threads: int) -> TrialFacts:
         errors="replace",
         check=False,
     )
-    # It prints what it knows before each risky step, so a crash there only means that the step cannot be done.
+    # It prints what it knows before each risky step, so a crash there only rules out that step.
     reports = [
         json.loads(line.removeprefix(_MARK)) for line in result.stdout.splitlines() if line.startswith(_MARK)
     ]
