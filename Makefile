@@ -93,5 +93,7 @@ test-gguf: .venv-gguf/installed
 
 test-gpu: .venv-gpu/installed
 	.venv-gpu/bin/python -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no CUDA device.'"
+	.venv-gpu/bin/python benchmarks/gpu.py
+	.venv-gpu/bin/pytest tests/runners/test_paged.py -k kernel_equals
 	.venv-gpu/bin/pytest tests/scale
 	.venv-gpu/bin/python benchmarks/vllm_speed.py $(MODEL)

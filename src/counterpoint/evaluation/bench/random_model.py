@@ -27,6 +27,11 @@ def write_random_model(configuration: str, folder: Path, settings: LoadSettings)
             model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=trust)
     model.save_pretrained(folder)
     size = config.get_text_config(decoder=True).vocab_size
+    numbered_tokenizer(size).save_pretrained(folder)
+
+
+def numbered_tokenizer(size: int) -> PreTrainedTokenizerFast:
+    """Return a tokenizer whose words are w0, w1 and so on."""
     words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(size)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return PreTrainedTokenizerFast(tokenizer_object=words)

@@ -1,0 +1,38 @@
+"""`benchmarks/gpu.py`, on the CPU and with its shapes made narrow."""
+
+import runpy
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from counterpoint.runners.transformers import attention_in_place
+
+pytestmark = pytest.mark.slow
+NARROW = {"device": "cpu", "dtype": "float32", "layers": 6, "prompt_tokens": 30, "tokens": 2, "batch": 2}
+
+
+@pytest.fixture
+def command():
+    script = runpy.run_path(Path(__file__).parents[2] / "benchmarks/gpu.py")
+    for name, shape in script["SHAPES"].items():
+        few_heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+        script["SHAPES"][name] = replace(shape, sizes=(300, 256, 64, 4, 2, 64), more=shape.more | few_heads)
+    return script["main"]
+
+
+def test_it_checks_and_times_every_shape(command, capsys):
+    command(**NARROW)
+    printed = capsys.readouterr().out
+    assert (printed.count(": ok"), printed.count("times as fast")) == (8, 12)
+
+
+def test_it_fails_a_fault_that_the_test_at_load_misses(command, monkeypatch):
+    right = attention_in_place._visible_runs
+
+    def only_the_last_run(*arguments):
+        return right(*arguments)[-1:] if arguments[2].length == 1 else right(*arguments)
+
+    monkeypatch.setattr(attention_in_place, "_visible_runs", only_the_last_run)
+    with pytest.raises(SystemExit, match="Failed: llama-8b"):
+        command(["llama-8b"], **NARROW | {"prompt_tokens": 60})
