@@ -128,6 +128,11 @@ def test_a_step_reads_twice_at_most_whatever_the_options(kit, there):
     assert there(on_accelerator.count_a_step, kit.folder, requests)["reads"] == 2
 
 
+def test_auto_reads_once_more_for_its_rule(kit, there):
+    requests = [Request(**ASKED | EVERYTHING, method="auto") for _ in range(3)]
+    assert there(on_accelerator.count_a_step, kit.folder, requests)["reads"] == 2
+
+
 def test_kept_prefixes_make_way_for_a_second_model(kit, there):
     before, after = there(
         on_accelerator.prefix_bytes_around_a_load, kit.folder, kit.spec("cd:amateur={amateur}")

@@ -79,18 +79,21 @@ class Auto(ContextContrast):
         """Raise the best tokens that the context favours or holds, as far as the context is trusted."""
         with_context, without = step.logprobs
         divergence = jsd(with_context, without)
+        count = min(CANDIDATES, with_context.shape[-1])
+        without_banned = with_context.masked_fill(~step.allowed, LOWEST_LOGPROB)
+        logprobs, tokens = without_banned.topk(count)  # [rows, count]
+        candidates = tokens.where(logprobs > LOWEST_LOGPROB, tokens[:, :1])
+        # One read from the device for both. A float32 holds any token id exactly.
+        rows = torch.cat([divergence[:, None], candidates.to(divergence)], dim=1).tolist()
         states = [
-            state.advanced(found, step.previous[row : row + 1])
-            for row, (state, found) in enumerate(zip(step.states, divergence.tolist(), strict=True))
+            state.advanced(found[0], step.previous[row : row + 1])
+            for row, (state, found) in enumerate(zip(step.states, rows, strict=True))
         ]
         shown = divergence.new_tensor([state.conflict - self.doubt * state.off_topic for state in states])
         trust = (shown / self.relevance).clamp(0, 1)[:, None]
         weight = trust * (self.alpha + divergence[:, None])
 
-        count = min(CANDIDATES, with_context.shape[-1])
-        without_banned = with_context.masked_fill(~step.allowed, LOWEST_LOGPROB)
-        logprobs, tokens = without_banned.topk(count)  # [rows, count]
-        bonus, raised, ending = self._classify(step, tokens.where(logprobs > LOWEST_LOGPROB, tokens[:, :1]))
+        bonus, raised, ending = self._classify(step, [list(map(int, found[1:])) for found in rows])
         gain = (logprobs - without.gather(-1, tokens)).clamp_min(0)
         lift = (weight * gain + trust * bonus) * raised
 
@@ -114,10 +117,10 @@ class Auto(ContextContrast):
         # A chat model that opens by restating the question finds the fact more often than one pushed to it.
         return self.margin if state.has_bonuses and state.written else 0.0
 
-    def _classify(self, step: Step, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _classify(self, step: Step, tokens: list[list[int]]) -> tuple[Tensor, Tensor, Tensor]:
         """Three [rows, candidates]: the bonus, whether a token may be raised, and whether it ends a line."""
         found = []
-        for row, (state, candidates) in enumerate(zip(step.states, tokens.tolist(), strict=True)):
+        for row, (state, candidates) in enumerate(zip(step.states, tokens, strict=True)):
             for token in candidates:
                 text = state.text_of(token)
                 if state.evidence is None:
@@ -129,7 +132,7 @@ class Auto(ContextContrast):
                         state.evidence, spelled, (step.previous[row], token)
                     )
                 found.append((bonus, is_raised, state.written > 0 and (token in step.eos or "\n" in text)))
-        bonuses, raised, ending = torch.tensor(found, device=tokens.device).view(*tokens.shape, 3).unbind(-1)
+        bonuses, raised, ending = step.logprobs[0].new_tensor(found).view(len(tokens), -1, 3).unbind(-1)
         return bonuses, raised.bool(), ending.bool()
 
     def _bonus(self, evidence: Evidence, spelled: str, pair: tuple[int, int]) -> float:

@@ -108,8 +108,11 @@ class Attention(ABC):
         """
         pool = self._pools[layer.cached_as]
         if layer.stores:
-            pool.layers[layer.cached_as][:, :, self._slots(pool, entries.device)] = entries
+            self._store(pool.layers[layer.cached_as], pool, entries)
         return self._attend(layer, pool, query, entries, kept)
+
+    def _store(self, stored: Tensor, pool: PagePool, entries: Tensor) -> None:
+        stored[:, :, self._slots(pool, entries.device)] = entries
 
     @abstractmethod
     def _attend(

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from counterpoint.runners.transformers.attention import Attention, AttentionLayer, Span, additive_mask, attend
-from counterpoint.runners.transformers.page_pool import PageLayout, PagePool, consecutive
+from counterpoint.runners.transformers.page_pool import DISCARD_SLOT, PageLayout, PagePool, consecutive
 
 # Up to this many new tokens, reading the cache costs more than the arithmetic, so it is not copied.
 FEW_TOKENS = 16
@@ -19,6 +19,20 @@ class InPlaceAttention(Attention):
     """One call for each branch, on views of the pool."""
 
     layout = PageLayout(tokens=32, in_runs=True)
+
+    def _store(self, stored: Tensor, pool: PagePool, entries: Tensor) -> None:
+        """Copies whole runs, which is many times as quick as placing each token."""
+        for offset, slot, length in self._once(pool, partial(self._new_runs, pool)):
+            stored.narrow(2, slot, length).copy_(entries.narrow(2, offset, length))
+
+    def _new_runs(self, pool: PagePool) -> list[tuple[int, int, int]]:
+        """For each stretch of new tokens: its place in the row, its first slot and its length."""
+        runs, offset = [], 0
+        for slot, length in consecutive(self._new_slots(pool)):
+            if slot != DISCARD_SLOT:
+                runs.append((offset, slot, length))
+            offset += length
+        return runs
 
     def _attend(
         self, layer: AttentionLayer, pool: PagePool, query: Tensor, entries: Tensor, kept: Tensor | None

@@ -174,8 +174,15 @@ class PagePool:
 
     @torch.inference_mode()
     def _copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        if not sources:
-            return
+        if self.layout.in_runs:  # on a CPU, slices are much quicker than indices
+            size = self.layout.tokens
+            for entries in self.layers.values():
+                for source, target in zip(sources, targets, strict=True):
+                    entries.narrow(2, target * size, size).copy_(entries.narrow(2, source * size, size))
+        elif sources:
+            self._copy_by_index(sources, targets)
+
+    def _copy_by_index(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         places = {}
         for entries in self.layers.values():
             if entries.device not in places:
