@@ -1,5 +1,6 @@
 """The memory behind the KV cache: tensors of fixed-size pages, which grow and shrink with the load."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ ZERO_SLOT, DISCARD_SLOT = 0, 1
 ROOM_PAGES = 4
 # The share of the KV budget that a pool's free pages may take before it shrinks.
 IDLE_SHARE = 1 / 16
+MOST_IDLE_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,9 @@ class PagePool:
 
     def _idle_allowance(self, limit: float) -> int:
         """How many free pages the pool may hold."""
-        allowance = int(min(limit, 2**60) * IDLE_SHARE) // self.page_bytes
+        allowance = (
+            int(min(limit * IDLE_SHARE, MOST_IDLE_BYTES)) // self.page_bytes if limit < math.inf else 0
+        )
         # The gaps between runs are mostly never written, and so take no real memory on a CPU.
         return max(allowance, len(self._pages) // 2 if self.layout.in_runs else 0, 1)
 
@@ -123,7 +127,7 @@ class PagePool:
         return places[1:]
 
     def _grow(self, least: int, limit: float) -> bool:
-        capacity = least + min(least, self._idle_allowance(limit) // 2)
+        capacity = least + self._idle_allowance(limit) // 2
         try:
             self._reallocate(capacity)
         except torch.OutOfMemoryError:
