@@ -64,8 +64,13 @@ def test_every_method(kit, llm, compare):
 def test_every_option(kit, llm, compare):
     requests = [Request(**ASKED | options) for options in OPTIONS]
     requests.append(Request(**ASKED, response_format={"type": "json_object"}))
-    requests.append(Request(QUESTION, context=CONTEXT, max_tokens=4, cite=True, check=True))
     compare(llm, (kit.folder,), "generate", requests)
+
+
+@pytest.mark.slow
+def test_citing_and_checking(kit, llm, compare):
+    request = Request(QUESTION, context=CONTEXT, max_tokens=4, cite=True, check=True)
+    compare(llm, (kit.folder,), "generate", [request])
 
 
 @pytest.mark.slow

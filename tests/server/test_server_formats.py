@@ -225,6 +225,13 @@ def test_a_header_that_is_cut_off_is_not_an_answer(tools):
         assert ask(FORMATS["gpt-oss"].thought + "<|channel|>fin", tools=tools) == ("So.", "", [])
 
 
+def test_a_client_is_told_of_reasoning_that_could_not_be_switched_off():
+    written = FORMATS["gpt-oss"]
+    with asking("gpt-oss") as ask:
+        ask(written.thought + written.answer_start + "a", chat_template_kwargs={"enable_thinking": False})
+        assert "cannot switch that off" in ask.notes[0]
+
+
 def test_a_control_token_that_the_model_spells_out_is_text():
     name = "Qwen2.5, Qwen3, Granite 4, Hermes"
     tokenizer, quoted = model_of(name).tokenizer, FORMATS[name].calls

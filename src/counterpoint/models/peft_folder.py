@@ -94,6 +94,11 @@ def attach_adapter(
             wrapped = PeftModel.from_pretrained(base, name, revision=revision)
         except (RuntimeError, UserWarning) as error:
             raise _misfit(name, base, " ".join(str(error).split())) from error
+    # Some releases of PEFT save a second copy of these weights, under the name that they had in training.
+    copied = tuple(
+        key for key, _ in wrapped.named_modules() if key.endswith(("modules_to_save", "token_adapter"))
+    )
+    unused = {key for key in unused if not key.startswith(copied)}
     if unused:
         raise _misfit(name, base, f"{len(unused)} of its weights, such as {min(unused)}, fit no layer.")
     module: PreTrainedModel = unwrap_peft(wrapped)

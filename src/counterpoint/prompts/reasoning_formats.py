@@ -49,7 +49,7 @@ class ChannelFormat(ReasoningFormat):
 
     def phase_after(self, prompt: str) -> Phase:
         """A header comes first, unless the prompt ends in the middle of an answer."""
-        return "undecided" if prompt.endswith("<|start|>assistant") else "answering"
+        return "undecided" if prompt.rstrip().endswith("<|start|>assistant") else "answering"
 
     def answer_offset(self, written: str) -> int:
         """Where the first message that is not reasoning starts, or else 0."""
