@@ -1,5 +1,6 @@
 """The engine on a simulated accelerator, which refuses mixed devices and counts operations and reads."""
 
+import itertools
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
@@ -92,8 +93,10 @@ def test_each_kind_of_layer(tmp_path, compare, family):
 def test_a_model_on_two_devices(kit, llm, there, compare, runner):
     specs = ["adacad", "lgcd:adapter={adapter}", 'dola:layers="0,1"', "contrastive-search"]
     requests = [Request(**ASKED, method=kit.spec(spec)) for spec in specs]
-    found = compare(llm, (kit.folder, True, runner), "generate", requests)
-    assert found == ("packed" if runner == "auto" else runner)
+    # Both ways round, because accelerate takes either device as the one for the inputs.
+    for devices in itertools.permutations(["sim:0", "sim:1"]):
+        found = compare(llm, (kit.folder, devices, runner), "generate", requests)
+        assert found == ("packed" if runner == "auto" else runner)
     # The second device has three of the four layers.
     assert there(on_accelerator.budget, kit.folder, runner, [9000, 3000]) == 4000
     assert there(on_accelerator.budget, kit.folder, runner, [2000, 9000]) == 8000

@@ -8,10 +8,12 @@ from internals import engine_of, runner_of
 from counterpoint import LLM
 from counterpoint.runners.transformers import base
 
-SPLIT = {"model.embed_tokens": "sim:0", "model.rotary_emb": "sim:0", "model.layers.0": "sim:0"}
-SPLIT |= dict.fromkeys(
-    ["model.layers.1", "model.layers.2", "model.layers.3", "model.norm", "lm_head"], "sim:1"
-)
+FIRST_PART = ["model.embed_tokens", "model.rotary_emb", "model.layers.0"]
+SECOND_PART = ["model.layers.1", "model.layers.2", "model.layers.3", "model.norm", "lm_head"]
+
+
+def split(first, second):
+    return dict.fromkeys(FIRST_PART, first) | dict.fromkeys(SECOND_PART, second)
 
 
 def start():
@@ -20,9 +22,9 @@ def start():
 
 
 @functools.cache
-def load(folder, split=False, runner="auto"):
-    llm = LLM(folder, runner=runner, **{"device_map": SPLIT} if split else {})
-    assert str(runner_of(llm).device) == "sim:0"
+def load(folder, devices=(), runner="auto"):
+    llm = LLM(folder, runner=runner, device_map=split(*devices) if devices else None)
+    assert str(runner_of(llm).device) == (devices[0] if devices else "sim:0")
     return llm
 
 
@@ -58,7 +60,7 @@ def budget(folder, runner, spare):
     """The default KV budget of the model on two devices that have this much to spare."""
     real, base.spare_memory = base.spare_memory, lambda device: spare[device.index]
     try:
-        return LLM(folder, device_map=SPLIT, runner=runner).stats.kv_limit
+        return LLM(folder, device_map=split("sim:0", "sim:1"), runner=runner).stats.kv_limit
     finally:
         base.spare_memory = real
 
