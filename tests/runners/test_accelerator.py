@@ -1,5 +1,6 @@
 """The engine on a simulated accelerator, which refuses mixed devices and counts operations and reads."""
 
+import itertools
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
@@ -64,8 +65,13 @@ def test_every_method(kit, llm, compare):
 def test_every_option(kit, llm, compare):
     requests = [Request(**ASKED | options) for options in OPTIONS]
     requests.append(Request(**ASKED, response_format={"type": "json_object"}))
-    requests.append(Request(QUESTION, context=CONTEXT, max_tokens=4, cite=True, check=True))
     compare(llm, (kit.folder,), "generate", requests)
+
+
+@pytest.mark.slow
+def test_citing_and_checking(kit, llm, compare):
+    request = Request(QUESTION, context=CONTEXT, max_tokens=4, cite=True, check=True)
+    compare(llm, (kit.folder,), "generate", [request])
 
 
 @pytest.mark.slow
@@ -87,8 +93,10 @@ def test_each_kind_of_layer(tmp_path, compare, family):
 def test_a_model_on_two_devices(kit, llm, there, compare, runner):
     specs = ["adacad", "lgcd:adapter={adapter}", 'dola:layers="0,1"', "contrastive-search"]
     requests = [Request(**ASKED, method=kit.spec(spec)) for spec in specs]
-    found = compare(llm, (kit.folder, True, runner), "generate", requests)
-    assert found == ("packed" if runner == "auto" else runner)
+    # Both ways round, because accelerate takes either device as the one for the inputs.
+    for devices in itertools.permutations(["sim:0", "sim:1"]):
+        found = compare(llm, (kit.folder, devices, runner), "generate", requests)
+        assert found == ("packed" if runner == "auto" else runner)
     # The second device has three of the four layers.
     assert there(on_accelerator.budget, kit.folder, runner, [9000, 3000]) == 4000
     assert there(on_accelerator.budget, kit.folder, runner, [2000, 9000]) == 8000
