@@ -127,13 +127,13 @@ class PagePool:
         return places[1:]
 
     def _grow(self, least: int, limit: float) -> bool:
-        capacity = least + self._idle_allowance(limit) // 2
-        try:
-            self._reallocate(capacity)
-        except torch.OutOfMemoryError:
-            return False
-        self._taken += bytes(capacity - len(self._taken))
-        return True
+        """Grows to `least` pages, with some to spare if the device has room for those too."""
+        for capacity in (least + self._idle_allowance(limit) // 2, least):
+            with suppress(torch.OutOfMemoryError):
+                self._reallocate(capacity)
+                self._taken += bytes(capacity - len(self._taken))
+                return True
+        return False
 
     def _shrink(self) -> None:
         capacity = len(self._pages) + 1
