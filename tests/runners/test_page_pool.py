@@ -9,7 +9,7 @@ from internals import as_on_an_accelerator, runner_of
 from test_families import check_model
 
 from counterpoint import LLM, Request
-from counterpoint.runners.transformers import attention_gathered, attention_in_place, page_pool
+from counterpoint.runners.transformers import attention_gathered, attention_in_place, hybrid, page_pool
 
 DOCUMENT = "".join(f"{number}," for number in range(500))  # 1,890 tokens
 SHORT = {"max_tokens": 6, "ignore_eos": True}
@@ -91,6 +91,12 @@ def test_gathered_attention_on_each_kind_of_layer(family):
     with as_on_an_accelerator():
         llm = LLM(model, tiny.byte_tokenizer(), runner="packed", max_step_tokens=40)
     check_model(model, llm)
+
+
+def test_a_hybrid_s_recurrent_rule_gives_the_same_in_groups(monkeypatch):
+    monkeypatch.setattr(hybrid, "CPU_GROUP_BYTES", 1)
+    model = tiny.random_model("qwen3_next")
+    check_model(model, LLM(model, tiny.byte_tokenizer(), runner="packed"))
 
 
 def test_gathered_attention_in_several_batches_with_a_borrowed_cache(kit, monkeypatch):

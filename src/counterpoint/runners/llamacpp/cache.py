@@ -10,7 +10,7 @@ from typing import Self
 from counterpoint.runners.base import Cache, Runner
 from counterpoint.runners.llamacpp.pool import Pool
 
-PAGE_TOKENS = 32
+PAGE_TOKENS = 16
 
 
 @dataclass(eq=False)

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from counterpoint.runners.llamacpp.weights import Weights, free_with, take_error
 
-BATCH_TOKENS = 512
-"""The most tokens in one pass. llama.cpp aborts the process on more."""
+LEAST_TOKENS = 512
+"""The smallest cache."""
 
 Matrix = NDArray[np.float32]
 
@@ -34,6 +34,11 @@ class Capacity:
     sequences: int
 
 
+def batch_tokens(weights: Weights) -> int:
+    """Return the most tokens in one pass. llama.cpp aborts the process on more."""
+    return 512 if weights.uses_gpu else 256  # a CPU gains nothing from more, and needs more memory
+
+
 class Context:
     """A cache for `weights`, with the LoRA `adapter` on every pass if there is one.
 
@@ -47,7 +52,7 @@ class Context:
             self._pointer = llama_cpp.llama_init_from_model(weights.pointer, settings)
         if not self._pointer:
             raise MemoryError(take_error())
-        self._batch = llama_cpp.llama_batch_init(BATCH_TOKENS, 0, 1)
+        self._batch = llama_cpp.llama_batch_init(batch_tokens(weights), 0, 1)
         self.close = free_with(self, _free, self._pointer, self._batch, weights)
         self.memory = llama_cpp.llama_get_memory(self._pointer)
         """`None` for a model that has no cache, because it does not write text."""
@@ -94,8 +99,8 @@ class Context:
             raise MemoryError(take_error())
 
     def _decode(self, rows: Sequence[Row], *, hidden: bool) -> None:
-        if len(rows) > BATCH_TOKENS:
-            raise ValueError(f"A pass takes at most {BATCH_TOKENS} tokens, not {len(rows)}.")
+        if len(rows) > batch_tokens(self._weights):
+            raise ValueError(f"{len(rows)} tokens are too many for one pass.")
         batch = self._batch
         batch.n_tokens = len(rows)
         tokens, positions, outputs = batch.token, batch.pos, batch.logits
@@ -129,9 +134,9 @@ class Context:
 
 def _settings(weights: Weights, capacity: Capacity, threads: int) -> Any:
     settings = llama_cpp.llama_context_default_params()
-    settings.n_ctx = max(capacity.tokens, BATCH_TOKENS)
+    settings.n_ctx = max(capacity.tokens, LEAST_TOKENS)
     settings.n_seq_max = capacity.sequences
-    settings.n_batch = settings.n_ubatch = BATCH_TOKENS
+    settings.n_batch = settings.n_ubatch = batch_tokens(weights)
     settings.n_threads = settings.n_threads_batch = threads
     settings.kv_unified = True  # without it, sharing part of a sequence aborts the process
     settings.swa_full = True  # without it, a sliding window cannot be wound back

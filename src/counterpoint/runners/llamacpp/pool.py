@@ -7,15 +7,17 @@ from typing import Any
 
 import llama_cpp
 
-from counterpoint.runners.llamacpp.context import BATCH_TOKENS, Capacity, Context, Row
+from counterpoint.runners.llamacpp.context import LEAST_TOKENS, Capacity, Context, Row
 from counterpoint.runners.llamacpp.weights import Weights
 
 # llama.cpp rounds a cache's size up to a multiple of this.
 TOKEN_STEP = 256
 GROWTH = 1.25
-ROOM_FOR_ANSWER = 192
+ROOM_FOR_ANSWER = 64
 FIRST_SEQUENCES = 4
-# A context of more tokens than this is made smaller once three quarters of it are idle.
+# Without a recurrent state, an id costs only a row of logits.
+SEQUENCE_GROWTH = 4
+# A context of more tokens than this is made smaller once half of it would do.
 WORTH_SHRINKING = 8192
 
 
@@ -41,7 +43,7 @@ class Pool:
         self._ids = ids_per_sequence(weights)
         self._most_ids = max_sequences(weights) * self._ids
         self._free = list(range(0, self._most_ids, self._ids))  # a heap
-        self._least_tokens = max(BATCH_TOKENS, _tokens_for_long_rope(weights))
+        self._least_tokens = max(LEAST_TOKENS, _tokens_for_long_rope(weights))
         self._capacity = Capacity(self._least_tokens, FIRST_SEQUENCES)
         self._context: Context | None = None
         self._saved: Any = None
@@ -60,12 +62,15 @@ class Pool:
     def take_tokens(self, count: int, limit: float) -> bool:
         """Promise room for more tokens, and return whether there is any. Spare room ends at `limit`."""
         needed, size = self.tokens + count, self._capacity.tokens
-        if needed > size or (size > WORTH_SHRINKING and 4 * needed < size):
-            roomy = max(needed + ROOM_FOR_ANSWER, GROWTH * min(size, needed))
-            wanted = max(min(roomy, limit), needed, self._least_tokens)
-            capacity = Capacity(math.ceil(wanted / TOKEN_STEP) * TOKEN_STEP, self._capacity.sequences)
-            if not self._resize(capacity) and needed > size:
-                return False
+        # A resize copies the cache, so it leaves room for the answers that are under way.
+        in_use = self._most_ids // self._ids - len(self._free)
+        roomy = max(needed + ROOM_FOR_ANSWER * (in_use + 2), GROWTH * min(size, needed))
+        wanted = math.ceil(max(min(roomy, limit), needed, self._least_tokens) / TOKEN_STEP) * TOKEN_STEP
+        capacity = Capacity(wanted, self._capacity.sequences)
+        if needed > size and not self._resize(capacity):
+            return False
+        if size > WORTH_SHRINKING and 2 * wanted < size:
+            self._resize(capacity)
         self.tokens = needed
         return True
 
@@ -76,7 +81,7 @@ class Pool:
         ids = self._capacity.sequences
         if self._free[0] >= ids:
             # llama.cpp allocates a recurrent state for every id, used or not.
-            more = ids + max(ids // 4, 2) if self._weights.has_recurrent_state else 2 * ids
+            more = ids + max(ids // 4, 2) if self._weights.has_recurrent_state else SEQUENCE_GROWTH * ids
             if not self._resize(Capacity(self._capacity.tokens, min(more, self._most_ids))):
                 return None
         return heapq.heappop(self._free)

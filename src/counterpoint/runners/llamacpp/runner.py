@@ -8,7 +8,7 @@ from torch import Tensor
 
 from counterpoint.runners.base import Feed, Output, Runner, Variant
 from counterpoint.runners.llamacpp.cache import PAGE_TOKENS, SequenceCache, pages_for
-from counterpoint.runners.llamacpp.context import BATCH_TOKENS, Row
+from counterpoint.runners.llamacpp.context import Row, batch_tokens
 from counterpoint.runners.llamacpp.pool import Pool, max_sequences
 from counterpoint.runners.llamacpp.trial import TrialFacts
 from counterpoint.runners.llamacpp.weights import Weights
@@ -92,8 +92,9 @@ class LlamaCppRunner(Runner):
     def _decode(self, pool: Pool, rows: Sequence[Row], *, states: bool) -> tuple[Tensor, Tensor]:
         """Returns the logits and hidden states of as many passes as the rows need."""
         logits, hidden = [], []
-        for start in range(0, len(rows), BATCH_TOKENS):
-            batch = rows[start : start + BATCH_TOKENS]
+        most = batch_tokens(self._weights)
+        for start in range(0, len(rows), most):
+            batch = rows[start : start + most]
             if states:
                 batch_logits, batch_hidden = pool.open().logits_and_states(batch)
                 hidden.append(torch.from_numpy(batch_hidden))

@@ -17,7 +17,7 @@ import llama_cpp
 import numpy as np
 
 from counterpoint.errors import InputError
-from counterpoint.runners.llamacpp.context import BATCH_TOKENS, Capacity, Context, Row
+from counterpoint.runners.llamacpp.context import LEAST_TOKENS, Capacity, Context, Row
 from counterpoint.runners.llamacpp.weights import Weights
 
 # Characters of one to four bytes, which between them hold every byte that UTF-8 has.
@@ -75,7 +75,7 @@ def _run(files: Sequence[Path], threads: int) -> Iterator[TrialFacts]:
         weights.vocabulary, _EVERY_BYTE, len(_EVERY_BYTE), tokens, len(tokens), True, True
     )
 
-    context = Context(weights, Capacity(BATCH_TOKENS, sequences=4), threads)
+    context = Context(weights, Capacity(LEAST_TOKENS, sequences=4), threads)
     if not context.memory:
         raise InputError(f"its architecture, {weights.architecture}, does not write text")
     token = tokens[0]

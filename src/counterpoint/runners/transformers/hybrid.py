@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -23,6 +24,9 @@ from counterpoint.runners.transformers.page_pool import PagePool
 STATEFUL_LAYER_TYPES = frozenset({"conv", "linear_attention"})
 # Where transformers keeps a layer's states. Each is a mapping to tensors of [batch, ...], or to `None`.
 _STATES = ("conv_states", "recurrent_states")
+_DELTA_RULE = "torch_recurrent_gated_delta_rule"
+# That rule makes several copies of its states. On a CPU it is several times as fast if they fit in the cache.
+CPU_GROUP_BYTES = 2**21
 
 States = dict[int, Any]
 """transformers' cache layer for each stateful layer, by its index."""
@@ -98,8 +102,22 @@ class HybridRunner(PackedRunner):
         return super()._needs_own_pass(variant)
 
     def _forward(self, batch: PackedBatch) -> tuple[Tensor, Sequence[Tensor] | None]:
-        with self._mixers_by_branch(batch):
+        with self._mixers_by_branch(batch), self._delta_rule_in_groups():
             return super()._forward(batch)
+
+    @contextmanager
+    def _delta_rule_in_groups(self) -> Iterator[None]:
+        """On a CPU, and only for the pass, has Qwen's delta rule take a few branches at a time."""
+        code = vars(sys.modules[type(self._mixers[0]).__module__])
+        rule = code.get(_DELTA_RULE)
+        if rule is None or self.device.type != "cpu":
+            yield
+            return
+        code[_DELTA_RULE] = partial(_in_groups, rule)
+        try:
+            yield
+        finally:
+            code[_DELTA_RULE] = rule
 
     @contextmanager
     def _mixers_by_branch(self, batch: PackedBatch) -> Iterator[None]:
@@ -161,6 +179,20 @@ def _mix(
         with _stacked(list(stepping.values())) as state:
             result[0, offsets] = run(hidden_states[0, offsets, None], state)[:, 0].to(result)
     return result
+
+
+def _in_groups(rule: Callable[..., Any], *inputs: Tensor, **given: Any) -> Any:
+    """Calls transformers' recurrent rule on a few rows of the batch at a time. It gives the same result."""
+    states = given.get("initial_state")
+    if states is None or states.nbytes <= CPU_GROUP_BYTES or not given.get("output_final_state"):
+        return rule(*inputs, **given)
+    outputs, count = [], max(CPU_GROUP_BYTES // states[0].nbytes, 1)
+    for start in range(0, len(states), count):
+        rows = slice(start, start + count)
+        some = {name: given[name][rows] for name in ("g", "beta", "initial_state")}
+        output, states[rows] = rule(*(tensor[rows] for tensor in inputs), **given | some)
+        outputs.append(output)
+    return torch.cat(outputs), states
 
 
 @contextmanager
