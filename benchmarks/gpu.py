@@ -18,7 +18,7 @@ import torch
 import typer
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from counterpoint import LLM, CounterpointError, Request
+from counterpoint import LLM, CounterpointError, InputError, Request
 from counterpoint.backends.builtin import BuiltinBackend
 from counterpoint.config import read_engine_config
 from counterpoint.evaluation.bench.random_model import numbered_tokenizer
@@ -79,11 +79,15 @@ class Subject:
             return AutoModelForCausalLM.from_config(config, dtype=self.dtype).eval()
 
     def engines(self, speculation: bool) -> Iterator[LLM]:
-        """Yield the model on each runner that this device has."""
-        for runner in RUNNERS if self.device.startswith("cuda") else RUNNERS[1:]:
+        """Yield the model on each runner that takes it here."""
+        for runner in RUNNERS:
             config = read_engine_config({"runner": runner, "speculation": speculation})
             tokenizer = numbered_tokenizer(self.shape.sizes[0])
-            model = TransformersModel(self.module(), tokenizer, Origin(self.shape.family, None), config)
+            try:
+                model = TransformersModel(self.module(), tokenizer, Origin(self.shape.family, None), config)
+            except InputError as error:
+                print(f"  {runner}: refused. {error}")
+                continue
             with LLM.from_backend(BuiltinBackend(model, config)) as llm:
                 del model
                 yield llm
@@ -124,7 +128,7 @@ def check(subject: Subject, length: int) -> bool:
     module = subject.module()
     theirs = {runner: logprobs(module, runner) for runner in answers}
     module.float()
-    passed = True
+    passed = "packed" in answers
     for runner, done in answers.items():
         steps = [step for answer in done for step in answer.logprobs or ()]
         ours, exact = (

@@ -4,10 +4,11 @@ from pathlib import Path
 import pytest
 import tiny
 from converting import convert
+from families import LLAMA, MIXED
 
 from counterpoint import LLM
 
-SLIDING = tiny.LLAMA | tiny.MIXED
+SLIDING = LLAMA | MIXED
 # The tiny models that are converted: each one's family, and the changes that llama.cpp needs of it.
 FAMILIES = {
     "gemma": ("gemma", {}),
@@ -16,7 +17,7 @@ FAMILIES = {
     "gpt2": ("gpt2", {"n_ctx": 2048}),
     "granite": ("granite", {}),
     "llama": ("llama", {}),
-    "mistral3": ("ministral3", tiny.LLAMA),
+    "mistral3": ("ministral3", LLAMA),
     "olmo2": ("olmo2", {}),
     "phi3": ("phi3", {"sliding_window": None}),
     "qwen2": ("qwen2", {"use_sliding_window": False, "layer_types": None}),

@@ -13,6 +13,7 @@ from families import FAMILIES
 from torch.utils._pytree import tree_flatten
 
 from counterpoint import LLM, Request
+from counterpoint.sampling import noise
 
 ASKED = {"prompt": "The mill runs. The mill", "contrast_prompt": "The mill", "max_tokens": 4}
 SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.01, "seed": 1}
@@ -40,8 +41,9 @@ def there():
 
 
 @pytest.fixture
-def compare(there):
+def compare(there, monkeypatch):
     """Holds a call on the simulated device to the same call on the CPU, and returns the runner there."""
+    monkeypatch.setattr(noise, "NUMPY_DEVICES", ())
 
     def compare(llm, model, name, *arguments, **keywords):
         runner, found = there(on_accelerator.call, model, name, *arguments, **keywords)
@@ -136,8 +138,9 @@ def test_a_step_reads_twice_at_most_whatever_the_options(kit, there):
     assert there(on_accelerator.count_a_step, kit.folder, requests)["reads"] == 2
 
 
-def test_auto_reads_once_more_for_its_rule(kit, there):
-    requests = [Request(**ASKED | EVERYTHING, method="auto") for _ in range(3)]
+@pytest.mark.parametrize("spec", ["auto", "lgcd:adapter={adapter},threshold=adaptive"])
+def test_a_rule_with_a_state_reads_once_more(kit, there, spec):
+    requests = [Request(**ASKED | EVERYTHING, method=kit.spec(spec)) for _ in range(3)]
     assert there(on_accelerator.count_a_step, kit.folder, requests)["reads"] == 2
 
 

@@ -14,6 +14,7 @@ NARROW = {"device": "cpu", "dtype": "float32", "layers": 6, "prompt_tokens": 30,
 
 @pytest.fixture
 def command():
+    """The paged runner runs too, on its stand-ins."""
     script = runpy.run_path(Path(__file__).parents[2] / "benchmarks/gpu.py")
     for name, shape in script["SHAPES"].items():
         few_heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
@@ -24,7 +25,7 @@ def command():
 def test_it_checks_and_times_every_shape(command, capsys):
     command(**NARROW)
     printed = capsys.readouterr().out
-    assert (printed.count(": ok"), printed.count("times as fast")) == (8, 12)
+    assert (printed.count(": ok"), printed.count("times as fast")) == (12, 20)
 
 
 def test_it_fails_a_fault_that_the_test_at_load_misses(command, monkeypatch):

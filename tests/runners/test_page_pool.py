@@ -49,6 +49,31 @@ def test_a_window_keeps_enough_for_the_next_question_and_no_wrong_prefix(sliding
     assert llm.generate(parting_early) == stock.generate(parting_early)
 
 
+def test_a_long_answer_leaves_its_prompt_for_the_next_question(sliding):
+    llm = LLM(sliding, device="cpu")
+    llm.generate(prompt=f"{DOCUMENT} Why?", max_tokens=600, ignore_eos=True)
+    llm.generate(prompt=f"{DOCUMENT} Who?", **SHORT)
+    assert llm.stats.tokens_reused > len(DOCUMENT)
+
+
+def test_a_borrower_waits_for_a_lender_that_is_fed_in_chunks(sliding, tmp_path):
+    base = tiny.save(tmp_path, tiny.perturbed(tiny.random_model("mistral", max_position_embeddings=8192)))
+    request = Request(prompt=DOCUMENT, method=f"lgcd:base={base},rank=2,cache=shared", logprobs=1, **SHORT)
+    small, large = (
+        LLM(sliding, device="cpu", max_step_tokens=size).generate(request) for size in (500, 4000)
+    )
+    assert large.token_ids == small.token_ids
+    assert large.logprobs[0].contrasted == pytest.approx(small.logprobs[0].contrasted, abs=1e-3)
+
+
+def test_a_request_that_must_wait_is_not_tried_again_at_every_step(kit):
+    llm = LLM(kit.folder, device="cpu", kv_memory=3400 * 512, speculation=False)
+    requests = [Request(prompt=DOCUMENT[:1300], contrast_prompt=letter + DOCUMENT[:1200]) for letter in "ab"]
+    llm.generate(requests, max_tokens=40, ignore_eos=True)
+    assert llm.stats.tokens_reused <= 1310
+    assert runner_of(llm).pools[0].version < 20
+
+
 def test_texts_that_grow_side_by_side_each_stay_in_one_run(kit, monkeypatch):
     llm, runs, find = LLM(kit.folder, device="cpu"), [], attention_in_place._visible_runs
     monkeypatch.setattr(

@@ -6,8 +6,11 @@ import scaling
 import tiny
 
 from counterpoint import LLM, extract
+from counterpoint.sampling import noise
 
 os.environ |= scaling.ENVIRONMENT
+if scaling.GPUS:
+    noise.NUMPY_DEVICES = ()  # the engine that vLLM is compared with is on the CPU
 
 
 @pytest.fixture(scope="session")

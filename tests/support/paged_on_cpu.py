@@ -40,7 +40,9 @@ def portable_kernel(
         assert count <= max_k
         keys, values = (pool[pages].flatten(0, 1)[:count].transpose(0, 1) for pool in (key, value))
         distance = torch.arange(count - (end - start), count)[:, None] - torch.arange(count)
-        visible = (distance >= 0) & (distance <= (count if window_size[0] < 0 else window_size[0]))
+        visible = ((distance >= 0) | (window_size[1] < 0)) & (
+            distance <= (count if window_size[0] < 0 else window_size[0])
+        )
         by_head = query[start:end].transpose(0, 1)
         mixed = scaled_dot_product_attention(
             by_head, keys, values, visible, scale=scale, enable_gqa=enable_gqa

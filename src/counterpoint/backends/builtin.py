@@ -67,8 +67,12 @@ class BuiltinBackend(Backend):
         origin = Origin(locate_any(name), None)
         if origin not in self.models:
             if self.main.runner.device.type != "cpu":
-                self.engine.clear_prefixes()  # they may fill the device
-            self._add_model(load_second_model(self.main, origin.name, self._config))
+                with self.engine.lock:
+                    self.engine.scheduler.clear_caches()  # they may fill the device
+                    self.main.runner.share_device()
+            second = load_second_model(self.main, origin.name, self._config)
+            second.runner.share_device()
+            self._add_model(second)
         return self.models[origin]
 
     def check_supported(

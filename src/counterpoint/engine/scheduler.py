@@ -124,12 +124,15 @@ class Scheduler:
                 job.advance()
                 self.logits_cache.assign(job)
             if not job.output.done:
+                reused = self.tokens_reused, job.output.cached_tokens
                 if self._reserve(job):
                     self.running.append(self.waiting.popleft())
                     self._admission_paused = False
                     return job
                 job.release()
+                self.tokens_reused, job.output.cached_tokens = reused
                 if self.running:
+                    self._admission_paused = True
                     return None
                 job.finish(_cannot_fit())
             self.waiting.popleft()
@@ -163,6 +166,8 @@ class Scheduler:
             elif lane.uncached:
                 work.append(ScheduledFeed(job, lane, lane.next_feed(allowance - used)))
                 used += len(work[-1].feed.tokens)
+                if len(work[-1].feed.tokens) < lane.uncached:  # a runner may take less than is allowed
+                    idle.append(lane)
         return used
 
     def _reuse(self, job: AnyJob, lane: Lane) -> bool:

@@ -184,6 +184,9 @@ class Runner(ABC):
         """Return how many more bytes the caches may take, if the user has set no budget."""
         return spare_memory(self.device)
 
+    def share_device(self) -> None:  # noqa: B027
+        """From now on, hold little memory that no cache uses, because another model needs the device too."""
+
     def chunk(self, cached: int, total: int, allowance: int) -> int:
         """Return how many tokens to feed a branch that has `cached` of its `total` tokens in its cache.
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from counterpoint.options import BAN, DecodingOptions
 from counterpoint.runners.base import Output, upload
 from counterpoint.sampling.grammar import Grammar
+from counterpoint.sampling.noise import negated_gumbel
 
 
 class Sampler:
@@ -59,10 +60,9 @@ class Sampler:
         counts = Counter(seen[self._prompt_length :] if self._counts else ())
         return {token: -(presence + frequency * count) for token, count in counts.items()}
 
-    def noise(self, position: int, size: int) -> Tensor:
-        """Gumbel noise, negated. It depends on the seed and the position, not on the batch or device."""
-        key = np.random.SeedSequence(self.seed, spawn_key=(self.sample_index, position))
-        return torch.from_numpy(np.random.default_rng(key).standard_exponential(size)).log().float()
+    def noise_key(self, position: int) -> np.random.SeedSequence:
+        """What decides the noise at this position of the answer."""
+        return np.random.SeedSequence(self.seed, spawn_key=(self.sample_index, position))
 
 
 class Position(NamedTuple):
@@ -138,8 +138,8 @@ def _sample(scores: Tensor, positions: Sequence[Position]) -> Tensor:
     _filter(tempered, _outside_top_p, [1 - chosen.top_p for chosen in options])
     _filter(tempered, _below_min_p, [chosen.min_p for chosen in options])
     # The Gumbel-max trick: rounding in the scores changes the token only at a near-tie.
-    noise = torch.stack([position.sampler.noise(position.place, scores.shape[1]) for position in positions])
-    return (tempered - upload(noise, scores.device)).argmax(-1)
+    keys = [position.sampler.noise_key(position.place) for position in positions]
+    return (tempered - negated_gumbel(keys, scores.shape[1], scores.device)).argmax(-1)
 
 
 def _filter(scores: Tensor, removed: Callable[[Tensor, list[Any]], Tensor], settings: Sequence[Any]) -> None:

@@ -53,10 +53,10 @@ class AttentionLayer(NamedTuple):
 
     def sees(self, queries: Tensor, keys: Tensor) -> Tensor:
         """Return whether a token at each position of `queries` sees the one at that position of `keys`."""
-        distance = queries - keys
         if not self.window:
-            return distance >= 0
-        return (distance >= 0) & (distance < (queries % self.window + 1 if self.is_chunked else self.window))
+            return keys <= queries
+        first = queries - queries % self.window if self.is_chunked else queries + 1 - self.window
+        return (keys >= first) & (keys <= queries)
 
 
 class Span(NamedTuple):

@@ -69,6 +69,8 @@ class FlashAttention(GatheredAttention):
         bounds, ends, pages, _ = self._parts(pool, query.device)
         # [2, pages, tokens of a page, kv heads, head size]
         stored = pool.layers[layer.cached_as].transpose(1, 2).unflatten(1, (-1, PAGE_TOKENS))
+        # Single tokens need no causal mask, and without one the kernel shares out the keys among its cores.
+        window = (layer.window - 1, 0) if layer.window else (-1, 0 if self._longest > 1 else -1)
         mixed: Tensor = flash_kernel()(
             query[0].transpose(0, 1),
             stored[0],
@@ -78,7 +80,7 @@ class FlashAttention(GatheredAttention):
             self._longest,
             self._width * PAGE_TOKENS,
             scale=layer.scale,
-            window_size=(layer.window - 1 if layer.window else -1, 0),
+            window_size=window,
             enable_gqa=True,
             seqused_k=ends,
             block_table=pages.view(-1, self._width),

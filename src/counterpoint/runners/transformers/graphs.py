@@ -34,6 +34,7 @@ class GraphRunner(FusedRunner):
         self._records = rope not in ("dynamic", "longrope") and takes_heads_of(self.decoder.head_size)
         self._graphs: dict[tuple[int, int], Graph] = {}
         self._graph_memory: Any = None
+        self._stream: Any = None
         self._pool_versions: list[int] = []
 
     def finish_self_test(self) -> None:
@@ -79,12 +80,14 @@ class GraphRunner(FusedRunner):
     def _record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Record `step` as a CUDA graph, and return a function that replays it."""
         self._graph_memory = self._graph_memory or torch.cuda.graph_pool_handle()
+        # torch's own stream for recording belongs to whichever device recorded first.
+        self._stream = self._stream or torch.cuda.Stream(self.device)
         with torch.cuda.device(self.device):
             # Indices are uploaded and kernels set up on first use, which must not be recorded.
             step()
             graph = torch.cuda.CUDAGraph()
             # Another thread may use the device meanwhile, such as to load an adapter.
-            with torch.cuda.graph(graph, pool=self._graph_memory, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, self._graph_memory, self._stream, capture_error_mode="thread_local"):
                 logits = step()
 
         def replay() -> Tensor:

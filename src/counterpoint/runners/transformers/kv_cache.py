@@ -9,10 +9,12 @@ from counterpoint.runners.base import Cache, Runner
 from counterpoint.runners.budget import KVBudget
 from counterpoint.runners.transformers.page_pool import SCRATCH_PAGE, Page, PagePool
 
-# A layer with a window keeps this many tokens before it too, so that a draft or an answer can be taken back.
+# A layer with a window keeps this many tokens before it too, so that the end of a prompt can be taken back.
 REWIND_TOKENS = 256
 # The most tokens that such a layer takes in at once.
 WINDOW_CHUNK = 1024
+# More new tokens than this are part of a prompt, and not a token and its draft.
+PROMPT_TOKENS = 16
 # Where pages lie in runs, a fork copies up to this many shared ones, as one run is quicker to read than two.
 WORTH_COPYING = 3
 
@@ -63,11 +65,11 @@ class PageTable:
         self.dropped = self.dropped if length else 0
         self._release(slice(self.pool.layout.pages_for(length) - self.dropped, None), budget)
 
-    def slide(self, length: int, budget: KVBudget) -> None:
-        """Give up the pages that a text of this length no longer sees."""
+    def slide(self, length: int, patience: int, budget: KVBudget) -> None:
+        """Give up the pages that a text of this length no longer sees, once they hold `patience` tokens."""
         if self.pool.window is not None:
             passed = (length - REWIND_TOKENS - self.pool.window) // self.pool.layout.tokens - self.dropped
-            if passed > 0:
+            if passed > 0 and passed * self.pool.layout.tokens >= patience:
                 self.dropped += passed
                 self._release(slice(passed), budget)
 
@@ -116,6 +118,7 @@ class PagedCache(Cache):
     def __init__(self, runner: Runner, pools: Sequence[PagePool]) -> None:
         super().__init__(runner)
         self.tables = {pool: PageTable(pool) for pool in pools}
+        self._read_prompt = False
 
     def fork(self, length: int) -> Self:
         """Share the pages with a new cache. Nothing is copied until one of the two is fed."""
@@ -139,8 +142,12 @@ class PagedCache(Cache):
         if total <= self.length:
             return True
         budget, tables = self.runner.budget, self.tables.values()
+        # While an answer is written, its prompt's end stays for as long as it can, for the next question.
+        reads_prompt = total - self.length > PROMPT_TOKENS
         for table in tables:
-            table.slide(self.length, budget)
+            patience = WINDOW_CHUNK - table.pool.layout.tokens
+            table.slide(self.length, 0 if reads_prompt or self._read_prompt else patience, budget)
+        self._read_prompt = reads_prompt
         lacking = sum(table.bytes_lacking(self.length, total) for table in tables)
         if lacking and budget.used + lacking > budget.limit:
             return False

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from counterpoint.models.served_adapter import Unadapted
 from counterpoint.runners.base import Feed, Output, Variant, upload
 from counterpoint.runners.transformers.adapter import Adapter, variant_applied
-from counterpoint.runners.transformers.attention import Attention, AttentionLayer, Span
+from counterpoint.runners.transformers.attention import MAX_SCORES, Attention, AttentionLayer, Span
 from counterpoint.runners.transformers.attention_flash import FlashAttention
 from counterpoint.runners.transformers.attention_hook import IMPLEMENTATION
 from counterpoint.runners.transformers.attention_in_place import InPlaceAttention
@@ -127,9 +127,18 @@ class PackedRunner(TransformersRunner):
         return sum(pages_held(pool, tokens) * pool.page_bytes for pool in self.pools)
 
     def chunk(self, cached: int, total: int, allowance: int) -> int:
-        """See `Runner.chunk`. Layers with a window have room for only so many new tokens."""
-        has_window = any(pool.window for pool in self.pools)
-        return super().chunk(cached, total, min(allowance, WINDOW_CHUNK) if has_window else allowance)
+        """See `Runner.chunk`. A window's pages, and a mask, have room for only so many new tokens."""
+        if any(pool.window for pool in self.pools):
+            allowance = min(allowance, WINDOW_CHUNK)
+        if self.device.type != "cpu":  # a mask has a number for each new token and each key
+            allowance = min(allowance, max(MAX_SCORES // max(cached, 1), 1))
+        return super().chunk(cached, total, allowance)
+
+    def share_device(self) -> None:
+        """See `Runner.share_device`."""
+        for pool in self.pools:
+            pool.shrinks = True
+            pool.shrink_if_idle(self.budget.limit)
 
     def prepare_self_test(self) -> None:
         """Make the pools, from what the layers store in a real pass."""
@@ -147,6 +156,7 @@ class PackedRunner(TransformersRunner):
             }
         for window, samples in by_window.items():
             self.pools.append(PagePool(samples, window, self._attention_kind.layout))
+            self.pools[-1].shrinks = self.device.type == "cpu" or len(by_window) > 1
             self._pool_of_layer |= dict.fromkeys(samples, self.pools[-1])
         self._measure(cache, [sample for samples in by_window.values() for sample in samples.values()])
 

@@ -59,6 +59,8 @@ class PagePool:
         """Each is [2, kv heads, slots, head size]: keys, then values. A slot holds one token."""
         self.version = 0
         """Changes whenever those tensors are replaced."""
+        self.shrinks = True
+        """Off for the only pool on an accelerator: nothing else wants its memory, and graphs use it."""
         self._taken = bytearray([1])  # for each index, whether a page is there
         self._pages: dict[int, Page] = {}
 
@@ -94,9 +96,14 @@ class PagePool:
             if not page.owners:
                 self._taken[page.index] = 0
                 freed += self._pages.pop(page.index).size
-        if freed and len(self._taken) - 1 - len(self._pages) > self._idle_allowance(limit):
-            self._shrink()
+        if freed:
+            self.shrink_if_idle(limit)
         return freed
+
+    def shrink_if_idle(self, limit: float) -> None:
+        """Give back the free pages, if they are many."""
+        if self.shrinks and len(self._taken) - 1 - len(self._pages) > self._idle_allowance(limit):
+            self._shrink()
 
     def _idle_allowance(self, limit: float) -> int:
         """How many free pages the pool may hold."""

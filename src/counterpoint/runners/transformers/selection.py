@@ -102,9 +102,9 @@ def _packed_kind(module: PreTrainedModel) -> type[PackedRunner]:
 
 
 def _flash_failure(runner: PackedRunner, sample: Sequence[int]) -> str | None:
-    """The texts run from one page onto the next, since that is where a kernel could go wrong unseen."""
+    """The texts run from one page onto the next, and their last step replays a graph on new inputs."""
     try:
-        test = SelfTest(runner.module, sample, (PAGE_TOKENS - 2, *PROBE_CHUNKS[1:]))
+        test = SelfTest(runner.module, sample, (PAGE_TOKENS - 2, 3, 1, 1))
     except Exception as error:
         return f"the model's own pass raised {type(error).__name__}: {first_line(error)}"
     return test.failure(runner)
