@@ -17,7 +17,7 @@ FAMILIES = {
     "gpt2": ("gpt2", {"n_ctx": 2048}),
     "granite": ("granite", {}),
     "llama": ("llama", {}),
-    "mistral3": ("ministral3", LLAMA),
+    "mistral3": ("ministral3", {"rope_parameters": None}),
     "olmo2": ("olmo2", {}),
     "phi3": ("phi3", {"sliding_window": None}),
     "qwen2": ("qwen2", {"use_sliding_window": False, "layer_types": None}),
