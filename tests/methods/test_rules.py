@@ -24,6 +24,7 @@ RULES = [
     "cd:amateur=x,beta=0.5",
     "proxy:expert=x,anti=y",
     "lgcd:adapter=x,candidates=3",
+    "lgcd:adapter=x,mix=0.5,candidates=3",
     "lgcd:adapter=x,threshold=adaptive,plausibility=0.1",
     "dola:layers=1",
 ]
@@ -131,3 +132,11 @@ def test_dola_layers(spec, setting, expected):
 def test_dola_refuses_a_layer_that_is_not_there():
     with pytest.raises(InputError, match=r"layer 99.* 0 to 1"):
         DoLa(layers="99").prepare(Setting(2))
+
+
+def test_under_mix_the_fine_tune_cannot_veto_a_token_of_which_the_base_is_sure():
+    tuned, base = [0.5, 0.3, 0.15, 0.049, 0.0009, 0.0001], [0.04, 0.03, 0.01, 0.01, 0.01, 0.9]
+    logits = torch.tensor([[tuned], [base]]).log()
+    assert judge("lgcd:adapter=x", logits).scores.argmax() == 0
+    mixed = judge("lgcd:adapter=x,mix=0.5,candidates=2", logits).scores.exp()
+    assert mixed[0].tolist() == pytest.approx([0.27, 0, 0, 0, 0, 0.45005])

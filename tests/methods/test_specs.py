@@ -81,6 +81,8 @@ def test_a_path_can_stand_for_a_string(tmp_path):
         ("cd:amateur=x,amateur_window=0", "greater than or equal to 1, or 'all'"),
         ("proxy:expert=x", "anti=MODEL"),
         ("lgcd:adapter=x,base=y", "not both"),
+        ("lgcd:adapter=x,mix=0.5,beta=2", "mix replaces the rule"),
+        ("lgcd:adapter=x,mix=1", "mix cannot be"),
         ("lgcd:adapter=x,rank=8", "only with base=MODEL"),
         ("lgcd:base=x,rank=full,cache=shared", "needs an adapter"),
         ("lgcd:base=x,scope=mlp", "'ffn', 'qv' or 'all'"),

@@ -67,6 +67,9 @@ def references(kit, *, sampling=False):
         ),
         "lgcd:base={base},rank=8": ref.lgcd(main, back),
         "lgcd:base={base},rank=full": ref.lgcd(main, base),
+        "lgcd:base={base},rank=full,threshold=0.25,mix=0.7,candidates=3": ref.lgcd(
+            main, base, 0.25, mix=0.7, candidates=3
+        ),
         "lgcd:base=self": ref.lgcd(main, main),
         "adacad + lgcd:adapter={adapter},threshold=0.4": ref.combined(
             masking(ref.adacad(main, bare)), back, threshold=0.4

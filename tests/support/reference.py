@@ -154,7 +154,9 @@ def proxy(main, expert, anti, alpha=1.0):
     return rule
 
 
-def lgcd(adapted, base, threshold=0.9, alpha=0.1, beta=1.0, candidates=100, plausibility=0.0, history=()):
+def lgcd(
+    adapted, base, threshold=0.9, alpha=0.1, beta=1.0, candidates=100, plausibility=0.0, history=(), mix=None
+):
     sureness = {}
 
     def adaptive(written):
@@ -168,6 +170,9 @@ def lgcd(adapted, base, threshold=0.9, alpha=0.1, beta=1.0, candidates=100, plau
         if np.exp(l_l).max() >= (adaptive(written) if threshold == "adaptive" else threshold):
             return Next(l_l, keep, 0.0, False)
         l_p = base(written)
+        if mix:
+            mean = np.log((1 - mix) * np.exp(l_l) + mix * np.exp(l_p))
+            return Next(mean, mean >= np.sort(mean)[-candidates], mix, True)
         keep = plausible(l_p, plausibility) if plausibility else keep
         return Next(l_l + beta * (l_p - alpha * l_l), keep, beta, True)
 

@@ -10,6 +10,7 @@ from typing import Any
 from counterpoint.datasets.output import exclusive, read_versioned, write_json
 from counterpoint.errors import CounterpointWarning, InputError, warn, warn_of_idle_gate
 from counterpoint.evaluation.config import Comparison, Evaluation, System
+from counterpoint.evaluation.controls import link_controls
 from counterpoint.evaluation.earlier import EarlierReport
 from counterpoint.evaluation.report import write_report
 from counterpoint.evaluation.results import FORMAT_VERSION, Results, entries_of, summarise
@@ -50,6 +51,7 @@ class Folder:
             systems = [run.system for run in (*group, *joined)]
             baseline = find_baseline(systems, comparison.baseline)
             first = next(run for run in (*group, *joined) if run.system is baseline)
+            link_controls([*group, *joined])
             for run in (*joined, *group):
                 run.baseline = None if run is first else first
                 compared.append(run)

@@ -119,6 +119,7 @@ class _DatasetTable:
         return {
             **_values({metric: estimate for metric, estimate in estimates.items() if estimate}),
             "differences": _differences(run, run.baseline, scored) if run.baseline else {},
+            "against_control": _differences(run, run.control, scored) if run.control else {},
             "also_against": {other.system.name: _differences(run, other, scored) for other in others},
             "compared": len(self._compared.intersection(rows)),
         }
@@ -191,6 +192,7 @@ def _withhold_verdicts(entries: Sequence[Entry]) -> None:
         for figures in (entry, *entry["groups"]):
             for other, differences in [
                 (entry["baseline"], figures["differences"]),
+                (entry["system"], figures.get("against_control", {})),  # its control is LGCD too
                 *figures["also_against"].items(),
             ]:
                 pair = {(entry["dataset"], entry["system"]), (entry["dataset"], other)}
@@ -235,9 +237,16 @@ def _averages(entries: Sequence[Entry], metrics: Sequence[Metric]) -> list[Entry
                 other: averaged_differences([entry["also_against"].get(other, {}) for entry in its])
                 for other in its[-1]["also_against"]
             }
-            average = {"system": system, "baseline": baseline, **_values(estimates)}
+            controlled = [entry.get("against_control", {}) for entry in its]
             averages.append(
-                average | {"differences": averaged_differences(differences), "also_against": further}
+                {
+                    "system": system,
+                    "baseline": baseline,
+                    **_values(estimates),
+                    "differences": averaged_differences(differences),
+                    "against_control": averaged_differences(controlled),
+                    "also_against": further,
+                }
             )
     return averages
 

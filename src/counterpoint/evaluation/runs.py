@@ -132,6 +132,8 @@ class SystemRun:
     file: str
     """Where they are saved, within the output folder."""
     baseline: "SystemRun | None" = None
+    control: "SystemRun | None" = None
+    """For LGCD: the run of the same rule with no base."""
     columns: dict[Metric, Column] = field(default_factory=dict)
     unparsed: Counter[str] = field(default_factory=Counter)
     """For each measure, how many of an endpoint's replies could not be used."""

@@ -19,11 +19,11 @@ from counterpoint.batch.identity import (
 )
 from counterpoint.errors import InputError
 from counterpoint.evaluation.config import Evaluation, System
+from counterpoint.evaluation.controls import with_controls
 from counterpoint.evaluation.merging import check_merge, merged_model
 from counterpoint.evaluation.results import method_names
 from counterpoint.llm import LLM
-from counterpoint.methods import LGCD, load_methods, parse_method
-from counterpoint.methods.combined import parts_of
+from counterpoint.methods import load_methods, parse_method
 from counterpoint.methods.released import released_spec, with_released_defaults
 from counterpoint.planning.checks import outline_branches
 
@@ -35,7 +35,6 @@ TOGETHER: dict[str, Any] = {
     "max_batch": 192,
     "compact_weights": False,
 }
-_CONTROL_OPTIONS = ("plausibility", "threshold", "alpha", "beta", "candidates")
 
 
 def ready_systems(evaluation: Evaluation, *, released_defaults: bool) -> list[System]:
@@ -61,27 +60,6 @@ def under_released_defaults(system: System) -> System:
     spec = system.method if released == method else str(released)
     name = spec if system.name == system.method else system.name
     return system.model_copy(update={"name": name, "released_method": spec})
-
-
-def with_controls(systems: Sequence[System]) -> list[System]:
-    """Adds LGCD's control, `lgcd:base=self` with the same options, wherever the comparison lacks it."""
-
-    def behaviour(system: System) -> object:
-        return system.model_dump(exclude={"name", "method"}), parse_method(system.method)
-
-    complete = list(systems)
-    for system in systems:
-        *context, method = parts_of(parse_method(system.method))
-        if not isinstance(method, LGCD):
-            continue
-        shared = {name: getattr(method, name) for name in _CONTROL_OPTIONS}
-        spec = " + ".join(map(str, [*context, LGCD(base="self", **shared)]))
-        named_by_spec = system.name == system.method and all(other.name != spec for other in complete)
-        name = spec if named_by_spec else f"{system.name} control"
-        control = system.model_copy(update={"name": name, "method": spec})
-        if behaviour(control) not in map(behaviour, complete):
-            complete.append(control)
-    return complete
 
 
 def find_baseline(systems: Sequence[System], name: str | None) -> System:

@@ -115,6 +115,7 @@ def _row_count(entry: Entry) -> str:
 
 def _details(title: str, entries: Sequence[Entry], results: Results) -> Table:
     others = list(dict.fromkeys(other for entry in entries for other in entry["also_against"]))
+    has_control = any(entry.get("against_control") for entry in entries)
     rows = []
     for name, measure in results["measures"].items():
         for entry in entries:
@@ -131,11 +132,14 @@ def _details(title: str, entries: Sequence[Entry], results: Results) -> Table:
                 row += [number(change["value"], measure, "+"), span(change, measure, "+"), change["verdict"]]
             else:
                 row += ["", "", "baseline" if entry["system"] == entry["baseline"] else ""]
+            if has_control:
+                row.append(_with_span(entry.get("against_control", {}).get(name), measure, "+"))
             for other in others:
                 row.append(_with_span(entry["also_against"].get(other, {}).get(name), measure, "+"))
             rows.append(row)
     header = ["measure", "system", "value", "95% interval", "difference", "95% interval", ""]
-    return Table(title, header + [f"less {other}" for other in others], rows, 2)
+    rivals = ["its control", *others] if has_control else others
+    return Table(title, header + [f"less {rival}" for rival in rivals], rows, 2)
 
 
 def _sensitivity(gaps: Sequence[Entry]) -> Table:

@@ -11,6 +11,11 @@ from counterpoint.evaluation.tables import by_dataset, number, span
 # The rows that are asked for would show a true gain of the size seen in four evaluations of five.
 POWER = 0.8
 MOST_ROWS_ASKED = 100_000
+CREDIT = {
+    "better": "so the base helps",
+    "worse": "so the base does harm",
+    NO_DIFFERENCE: "so the base is not shown to help",
+}
 
 
 @dataclass(frozen=True)
@@ -19,7 +24,7 @@ class Verdict:
 
     headline: str
     reasons: list[str]
-    """Sentences on the chosen measure, the worst harm, the time, cut-off answers, and rows still needed."""
+    """Sentences on the chosen measure, any control, the worst harm, time, cut-offs, and rows still needed."""
 
     def __str__(self) -> str:
         return " ".join([self.headline, *self.reasons])
@@ -45,8 +50,8 @@ def _verdict(entry: Entry, baseline: Entry, graded: list[str], results: Results)
     measures, changes = results["measures"], entry["differences"]
     chosen = results["decide_by"] if results.get("decide_by") in graded else graded[0]
 
-    def shown(name: str) -> str:
-        measure, change = measures[name], changes[name]
+    def shown(name: str, differences: Entry = changes) -> str:
+        measure, change = measures[name], differences[name]
         size = number(change["value"], measure, "+") + (" points" if measure["fraction"] else "")
         return f"{measure['label']}, {size} (95% interval {span(change, measure, '+')})"
 
@@ -59,6 +64,9 @@ def _verdict(entry: Entry, baseline: Entry, graded: list[str], results: Results)
     worst = max((name for name in graded if name != chosen), key=harm, default=None)
     is_harmful = worst is not None and harm(worst)[0]
     reasons = [f"Judged by {shown(chosen)}."]
+    controlled = entry.get("against_control", {})
+    if credit := CREDIT.get(controlled.get(chosen, {}).get("verdict")):
+        reasons.append(f"Against its control, which has no base: {shown(chosen, controlled)}, {credit}.")
     if worst is None:
         reasons.append("No other measure was taken.")
     elif harm(worst)[1] <= 0:

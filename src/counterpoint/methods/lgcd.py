@@ -1,5 +1,6 @@
 """LGCD, LoRA-gated contrastive decoding: a fine-tuned model against the base that it started from."""
 
+import math
 from dataclasses import dataclass
 from statistics import fmean, pstdev
 from typing import Annotated, Literal, Self
@@ -50,7 +51,11 @@ class LGCD(Method):
     )
     alpha: float = option(0.1, "How much of the fine-tune is taken out of the base's term.")
     beta: float = option(1.0, "The weight of the base's term.")
-    candidates: int = option(100, "Keep this many of the fine-tune's best tokens.", ge=1)
+    mix: Annotated[float, Field(gt=0, lt=1)] | None = option(
+        None,
+        "In place of alpha and beta: average the two models' probabilities, with this share for the base.",
+    )
+    candidates: int = option(100, "Keep this many of the fine-tune's best tokens, or the mix's.", ge=1)
     cache: Literal["own", "shared"] = option("own", "`shared` reads the fine-tune's cache: approximate.")
     verify: bool = option(True, "Check that the adapter was extracted for this model.")
 
@@ -62,6 +67,8 @@ class LGCD(Method):
             raise InputError("lgcd's rank and scope apply only with base=MODEL. Leave them out.")
         if self.rank == "full" and self.scope != LGCD.scope:
             raise InputError("lgcd with rank=full runs the whole base model, so it takes no scope.")
+        if self.mix is not None and (self.alpha, self.beta) != (LGCD.alpha, LGCD.beta):
+            raise InputError("lgcd's mix replaces the rule that has alpha and beta. Leave them out.")
         if self.cache == "shared" and (self.rank == "full" or self.base == "self"):
             raise InputError("lgcd's cache=shared needs an adapter. Drop it with rank=full or base=self.")
 
@@ -86,6 +93,11 @@ class LGCD(Method):
         elif self.base:
             adapter = ExtractedFrom(self.base, self.rank, self.scope)
         return Branch(), Branch("base", adapter=adapter, borrows_cache=self.cache == "shared")
+
+    def control(self) -> "LGCD":
+        """Return the same rule with the fine-tune in the base's place, which leaves only its sharpening."""
+        shared = ("plausibility", "threshold", "alpha", "beta", "mix", "candidates")
+        return LGCD(base="self", **{name: getattr(self, name) for name in shared})
 
     @property
     def prompt_history(self) -> int:
@@ -113,12 +125,19 @@ class LGCD(Method):
             gate = sureness < sureness.new_tensor([_adaptive_threshold(past) for past in histories])
         else:
             gate = sureness < self.threshold
-        scores = torch.where(gate[:, None], adapted + self.beta * (base - self.alpha * adapted), adapted)
-        return Ruling(scores, weight=gate * self.beta, gate=gate, rival=base, states=histories)
+        if self.mix is None:
+            weight, consulted = self.beta, adapted + self.beta * (base - self.alpha * adapted)
+        else:
+            # In a sum of log-probabilities, either model can veto a token. Here neither can.
+            weight = self.mix
+            consulted = torch.logaddexp(adapted + math.log1p(-weight), base + math.log(weight))
+        scores = torch.where(gate[:, None], consulted, adapted)
+        return Ruling(scores, weight=gate * weight, gate=gate, rival=base, states=histories)
 
     def mask(self, step: Step, ruling: Ruling) -> Tensor:
-        """Keep the fine-tune's best `candidates`. With `plausibility`, the base chooses at an open gate."""
-        best = likeliest(step.logprobs[0], self.candidates, step.allowed)
+        """Keep the best `candidates`. With `plausibility`, the base chooses at an open gate."""
+        ranked = step.logprobs[0] if self.mix is None else ruling.scores
+        best = likeliest(ranked, self.candidates, step.allowed)
         if not self.plausibility or ruling.gate is None:
             return best
         by_base = plausible(step.logprobs[-1], self.plausibility, step.allowed)
