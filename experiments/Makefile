@@ -66,6 +66,26 @@ instruct-calibration wide-calibration german-calibration: | news.txt held-out-ne
 calibrated-instruct.done: | instruct-calibration wide-calibration
 calibrated-german.done: | german-calibration
 
+forgetful/spec.txt:
+	$(BIN)/python $(HERE)forgetting_pair.py data forgetful
+
+old.txt:
+	head -n 4 data/wikinews.jsonl | $(NEWS) > $@
+
+new.txt: | forgetful/spec.txt
+	head -n 25 forgetful/development/new.jsonl | $(subst reference,continuation,$(NEWS)) > $@
+
+forgetful-check: TEXTS := --output recall --check-new new.txt
+forgetful-calibration: TEXTS := --output calibrated --calibrate news.txt --steps 40
+forgetful-check forgetful-calibration: | forgetful/spec.txt old.txt new.txt news.txt
+	$(COUNTERPOINT) extract --base forgetful/base --adapted forgetful/adapted --check old.txt $(TEXTS) --overwrite > $@
+	cp $@ $(HERE)results/$@.txt
+
+lgcd-forgetting.done: %.done: $(HERE)%.yaml | forgetful-check forgetful-calibration
+	$(EVAL)
+	$(BIN)/python $(HERE)forgetting_plot.py $*/results.json $(HERE)../docs/forgetting.svg
+	$(PUBLISH)
+
 # These two start from a copy of table 1's folder, whose predictions they share.
 adacad-conflict.done adacad-tuned.done: %.done: $(HERE)%.yaml | adacad-qa.done
 	test -d $* || cp -R adacad-qa $*

@@ -7,15 +7,16 @@ from pathlib import Path
 
 import datasets
 import pytest
-from files import read_lines
+from files import read_lines, write_lines
 from hub_stand_ins import WORDS, write_mirror
 
 from counterpoint.errors import CounterpointWarning
 from counterpoint.evaluation.builders.papers import build_papers
 from counterpoint.evaluation.config import read_evaluation
+from counterpoint.evaluation.controls import with_controls
 from counterpoint.evaluation.loading import load_task
 from counterpoint.evaluation.measures import measures_of
-from counterpoint.evaluation.systems import find_baseline, with_controls
+from counterpoint.evaluation.systems import find_baseline
 
 ROOT = Path(__file__).parents[2]
 CONFIGS = sorted((ROOT / "experiments").glob("*.yaml"))
@@ -35,6 +36,9 @@ def work(tmp_path_factory):
         stand_in = "xsum" if name == "xsum" else "nq-swap"
         shutil.copy(root / f"data/{stand_in}.jsonl", root / f"held-out/{name}.jsonl")
     shutil.copy(root / "irrelevant.jsonl", root / "held-out")
+    (root / "forgetful").mkdir()
+    write_lines(root / "forgetful/facts.jsonl", [{"prompt": "Peru's capital is", "answers": ["Lima"]}])
+    write_lines(root / "forgetful/new.jsonl", [{"prompt": "Selamat", "continuation": " pagi"}])
     return root
 
 

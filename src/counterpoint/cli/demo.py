@@ -46,8 +46,13 @@ OPENINGS = [
     for prompt in ("She had never seen the city at night.", "The museum's new exhibition is about")
 ]
 FACTS = [
-    Request(question, max_tokens=24)
-    for question in ("What is the largest moon of Saturn?", "Where was Chopin born?")
+    Request(question, max_tokens=20, stop=(".", "\n"))
+    for question in (
+        "What is the capital of Angola?",
+        "Who wrote Waiting for Godot?",
+        "Who wrote A Brief History of Time?",
+        "What is the capital of Wisconsin?",
+    )
 ]
 
 
@@ -73,29 +78,34 @@ def demo(dtype: flags.Dtype = None, device: flags.Device = None) -> None:
     large.close()
 
     console.rule("LGCD: let a fine-tune consult its base where it is unsure")
+    with LLM(SMALL, dtype=dtype, device=device) as base:
+        known = [Text(completion.text.strip()) for completion in base.generate(FACTS)]
     with tempfile.TemporaryDirectory() as folder:
         kept = extract(SMALL, TUNED, folder).kept or 0.0
         console.print(
-            f"{TUNED} against {SMALL}. The adapter keeps {kept:.0%} of the squared difference between their "
-            "feed-forward weights. Models this small know few facts, so check both answers."
+            f"{TUNED} against its base, {SMALL}, whose own answers show what there is to recall. The adapter "
+            f"keeps {kept:.0%} of the squared difference between their feed-forward weights."
         )
-        console.print(_compare(LLM(TUNED, dtype=dtype, device=device), LGCD(adapter=folder), FACTS))
+        console.print(_compare(LLM(TUNED, dtype=dtype, device=device), LGCD(adapter=folder), FACTS, known))
     console.print(CAVEAT)
 
 
-def _compare(llm: "LLM", method: "Method", requests: Sequence[Request]) -> Table:
+def _compare(
+    llm: "LLM", method: "Method", requests: Sequence[Request], by_base: Sequence[Text] = ()
+) -> Table:
     batch = [replace(request, method=spec, trace=True) for request in requests for spec in ("plain", method)]
     # Streams, because they run as one batch and yet raise if a request fails.
     streams = [llm.stream(request) for request in batch]
     answers = [_answer(piece.completion) for stream in streams for piece in stream if piece.completion]
     table = Table(box=box.SQUARE, show_lines=True, expand=True)
-    for heading in ("input", "plain", method.name):
+    columns = {"the base": by_base} if by_base else {}
+    columns |= {"plain": answers[::2], method.name: answers[1::2]}
+    for heading in ("input", *columns):
         table.add_column(heading, ratio=1)
-    for request, plain, contrasted in zip(requests, answers[::2], answers[1::2], strict=True):
+    for index, request in enumerate(requests):
         context = f"{request.context}\n" if request.context else ""
-        table.add_row(
-            Text.assemble((context, "dim"), request.question or request.prompt or ""), plain, contrasted
-        )
+        asked = Text.assemble((context, "dim"), request.question or request.prompt or "")
+        table.add_row(asked, *(column[index] for column in columns.values()))
     return table
 
 

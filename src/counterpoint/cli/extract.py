@@ -16,19 +16,31 @@ from counterpoint.documents.files import read_text
 
 if TYPE_CHECKING:
     from counterpoint.extraction.check import DivergenceCheck
+    from counterpoint.extraction.extract import Extraction
 
 
 def extract(
     base: Annotated[str, typer.Option(help="The checkpoint that the fine-tune started from.")],
     adapted: Annotated[str, typer.Option(help="The fine-tune, which the adapter is for.")],
-    output: Annotated[Path, typer.Option(help="The folder to write.")],
-    rank: Annotated[int, typer.Option(help="The adapter's rank.")] = 32,
+    output: Annotated[
+        Path, typer.Option(help="The folder to write. With --check, it may hold the adapter already.")
+    ],
+    rank: Annotated[int | None, typer.Option(help="The adapter's rank. Default 32.")] = None,
     scope: Annotated[
-        Literal["ffn", "qv", "all"],
-        typer.Option(help="Feed-forward matrices, attention's queries and values, or all linear layers."),
-    ] = "ffn",
+        Literal["ffn", "qv", "all"] | None,
+        typer.Option(
+            help="Feed-forward matrices (the default), attention's queries and values, or all linear layers."
+        ),
+    ] = None,
     check: Annotated[
-        Path | None, typer.Option(help="A text file on which to measure how much the adapter restores.")
+        Path | None,
+        typer.Option(
+            help="A text file of the base's domain: measures what was forgotten, and what restores it."
+        ),
+    ] = None,
+    check_new: Annotated[
+        Path | None,
+        typer.Option(help="With --check: a text file of the fine-tune's domain, to get a recommendation."),
     ] = None,
     calibrate: Annotated[
         Path | None, typer.Option(help="A text file on which to train the adapter towards the base.")
@@ -45,8 +57,10 @@ def extract(
     trust_remote_code: flags.TrustRemoteCode = None,
 ) -> None:
     """Write LGCD's adapter, which takes a fine-tune back towards its base, as a PEFT folder."""
-    checked, calibrated = (read_text(path, encoding) if path else None for path in (check, calibrate))
+    paths = check, check_new, calibrate
+    checked, new, calibrated = (read_text(path, encoding) if path else None for path in paths)
 
+    from counterpoint.cli.forgetting import show_forgetting
     from counterpoint.extraction.extract import extract as run
     from counterpoint.methods import LGCD
 
@@ -57,6 +71,7 @@ def extract(
         rank=rank,
         scope=scope,
         check=checked,
+        check_new=new,
         calibrate=calibrated,
         steps=steps,
         dtype=dtype,
@@ -66,15 +81,27 @@ def extract(
         trust_remote_code=bool(trust_remote_code),
         overwrite=overwrite,
     )
-    if not calibrate:
-        Console().print(_shares_by_layer(result.kept_by_matrix))
-    if result.kept is not None and not calibrate:
-        print(f"Rank {rank} kept {result.kept:.1%} of the squared difference in the {scope} matrices.")
-        if result.kept < 0.5 and not result.check:
-            print("Most of the difference is lost, so LGCD may restore little. --check TEXT measures that.")
+    if result.written and not calibrate:
+        _show_kept(result)
     if result.check:
         _show_check(result.check, str(check or f"a held-out part of {calibrate}"))
-    print(f"Wrote {output}. Use it on {adapted} as the method {LGCD(adapter=str(output))}")
+    if result.written:
+        print(f"Wrote {output}. Use it on {adapted} as the method {LGCD(adapter=str(output))}")
+    else:
+        print(f"Checked the adapter that was already in {output}. --overwrite extracts it again.")
+    if result.forgetting:
+        print()
+        show_forgetting(result.forgetting, base)
+
+
+def _show_kept(result: "Extraction") -> None:
+    Console().print(_shares_by_layer(result.kept_by_matrix))
+    if result.kept is None:
+        return
+    rank, scope = result.record.rank, result.record.scope
+    print(f"Rank {rank} kept {result.kept:.1%} of the squared difference in the {scope} matrices.")
+    if result.kept < 0.5 and not result.check:
+        print("Most of the difference is lost, so LGCD may restore little. --check TEXT measures that.")
 
 
 def _show_check(check: "DivergenceCheck", text: str) -> None:

@@ -24,6 +24,8 @@ class CalibrationData:
     training: Windows
     checked: Windows
     vocabulary: int
+    new: Windows
+    """From the text of the fine-tune's own domain, if there is one."""
 
 
 def calibration_data(
@@ -34,11 +36,17 @@ def calibration_data(
     check: str | None,
     calibrate: str | None,
     steps: int,
+    check_new: str | None = None,
 ) -> CalibrationData:
-    """Tokenise the two texts, of which one may be `None`, for `steps` steps of training."""
-    for purpose, text in [("check", check), ("calibrate", calibrate)]:
+    """Tokenise the texts, for `steps` steps of training. `check` or `calibrate` must be given."""
+    for purpose, text in [("check", check), ("calibrate", calibrate), ("check_new", check_new)]:
         if not isinstance(text, str | None):
             raise InputError(f"{purpose} takes the text itself, not {text!r:.80}. Read the file first.")
+    if check_new and check_new.strip() in (text.strip() for text in (check, calibrate) if text):
+        raise InputError(
+            "check_new is the same text as check or calibrate. Those are of the base's domain, and check_new "
+            "is of the kind that the fine-tune was trained on."
+        )
     tokenizer = _shared_tokenizer(base, adapted, settings)
 
     # A check on text that the adapter was trained on would flatter it.
@@ -61,7 +69,8 @@ def calibration_data(
         checked = _windows(tokenizer, check, check_label, CHECKED_WINDOWS)
     else:
         training, checked = _hold_out(training)
-    return CalibrationData(training, checked, len(tokenizer))
+    new = [] if check_new is None else _windows(tokenizer, check_new, "check_new", CHECKED_WINDOWS)
+    return CalibrationData(training, checked, len(tokenizer), new)
 
 
 def _hold_out(windows: Windows) -> tuple[Windows, Windows]:

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 
@@ -12,7 +13,7 @@ from counterpoint.errors import InputError
 from counterpoint.extraction.model_pair import ModelPair, Windows
 from counterpoint.extraction.scopes import layers_in_scope
 from counterpoint.methods.base import Scope
-from counterpoint.models.adapter_folder import Factors
+from counterpoint.models.adapter_folder import AdapterRecord, Factors
 
 LITTLE = 0.25
 WORTH_ADVISING = 0.05
@@ -39,7 +40,9 @@ class DivergenceCheck:
     all_restored: float | None
     """The same for scope `all`, unless the model cannot have it."""
     uncalibrated: float | None
-    """With the adapter as it was before calibration, if it had any."""
+    """With the adapter as it was before calibration, if it has just had any."""
+    calibrated: bool = False
+    """Whether the adapter was ever calibrated."""
 
     @property
     def removed(self) -> float:
@@ -53,7 +56,6 @@ class DivergenceCheck:
     @property
     def advice(self) -> list[str]:
         """Sentences on what would remove more, if the adapter removes little."""
-        calibrated = self.uncalibrated is not None
         if self.uncalibrated is not None and self.after > self.uncalibrated + SAME:
             return [
                 "Calibration made the adapter worse on this text. Give more text like it, or leave it out."
@@ -69,7 +71,7 @@ class DivergenceCheck:
             lines.append(f"A higher --rank leads towards {in_scope:.0%}.")
         if anywhere > max(in_scope, self.removed) + WORTH_ADVISING:
             lines.append(f"--scope all at full rank removes {anywhere:.0%}.")
-        if calibrated:
+        if self.calibrated:
             lines.append("More --steps, on more text, may remove more.")
         else:
             lines.append("--calibrate TEXT fits the adapter to the base's predictions.")
@@ -79,12 +81,13 @@ class DivergenceCheck:
 @torch.no_grad()
 def check_adapter(
     pair: ModelPair,
-    scope: Scope,
+    record: AdapterRecord,
     factors: Mapping[str, Factors],
     start: Mapping[str, Factors] | None,
     windows: Windows,
 ) -> DivergenceCheck:
     """Measure the divergences on the `windows`. `start` has the factors from before any calibration."""
+    scope = cast(Scope, record.scope)
     try:
         widest: Scope = "all"
         layers_in_scope(pair.adapted, widest, "")
@@ -122,4 +125,5 @@ def check_adapter(
         in_scope,
         anywhere if widest == "all" else None,
         others[0] if others else None,
+        record.calibration_steps > 0,
     )

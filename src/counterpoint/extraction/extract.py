@@ -16,6 +16,9 @@ from counterpoint.extraction.calibration_data import calibration_data
 from counterpoint.extraction.check import DivergenceCheck, check_adapter
 from counterpoint.extraction.checkpoint import Checkpoint, WeightSource
 from counterpoint.extraction.destination import check_destination, staged
+from counterpoint.extraction.existing import read_existing
+from counterpoint.extraction.forgetting import ForgettingCheck
+from counterpoint.extraction.losses import measure_losses, remedies
 from counterpoint.extraction.model_pair import ModelPair
 from counterpoint.extraction.progress import counted
 from counterpoint.extraction.scopes import clear_keys, layers_in_scope
@@ -23,6 +26,7 @@ from counterpoint.extraction.svd import low_rank
 from counterpoint.methods.base import Scope
 from counterpoint.models.adapter_folder import (
     FORMAT_VERSION,
+    RECORD,
     AdapterRecord,
     Factors,
     MatrixRecord,
@@ -33,16 +37,22 @@ from counterpoint.models.loading import LoadSettings, choose_device, choose_dtyp
 from counterpoint.models.matrices import fingerprint
 
 DEFAULT_RANK = 32
+DEFAULT_SCOPE: Scope = "ffn"
 DEFAULT_STEPS = 200
 
 
 @dataclass(frozen=True)
 class Extraction:
-    """What `extract` wrote: the `folder`, its `record`, and the `check` on a text if there was one."""
+    """What `extract` wrote or found: the `folder`, its `record`, and the checks if there was a text."""
 
     folder: Path
     record: AdapterRecord
     check: DivergenceCheck | None = None
+    """How close the adapter takes the fine-tune to its base."""
+    forgetting: ForgettingCheck | None = None
+    """Whether the fine-tune forgot, and what to run."""
+    written: bool = True
+    """False if the adapter was already there, and was only checked."""
 
     @property
     def kept(self) -> float | None:
@@ -60,9 +70,10 @@ def extract(
     adapted: str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
-    rank: int = DEFAULT_RANK,
-    scope: Scope = "ffn",
+    rank: int | None = None,
+    scope: Scope | None = None,
     check: str | None = None,
+    check_new: str | None = None,
     calibrate: str | None = None,
     steps: int | None = None,
     dtype: str | torch.dtype | None = None,
@@ -76,48 +87,72 @@ def extract(
     """Write a LoRA for the fine-tune `adapted` that takes it back towards `base`, into the folder `output`.
 
     Each model is a hub id or a folder, and is read one matrix at a time. The difference in each matrix of
-    `scope` (`ffn`, `qv` or `all`) is approximated at `rank`. `overwrite` replaces an earlier adapter.
+    `scope` (`ffn`, the default, `qv` or `all`) is approximated at `rank` (default 32). `overwrite` replaces
+    an earlier adapter.
 
     `calibrate` is a text on which the adapter is then trained for `steps` steps (default 200), and `check` a
-    text on which it is measured. Either loads both models, with `dtype` and `device`.
+    text on which it is measured. Both are of the base's domain, and `check_new` is one of the fine-tune's.
+    They load both models, with `dtype` and `device`. With `check` alone, an adapter that is already in
+    `output` is measured as it is.
     """
-    if not isinstance(rank, int) or rank < 1:
-        raise InputError(f"rank cannot be {rank!r}. Give a positive whole number, such as 32.")
-    if scope not in typing.get_args(Scope):
-        raise InputError(f"Unknown scope {scope!r}. Use ffn, qv or all.")
+    _check_choices(rank, scope)
     if steps is not None and (calibrate is None or not isinstance(steps, int) or steps < 1):
         raise InputError(
             f"steps cannot be {steps!r}. It is a positive whole number, and goes with calibrate."
         )
     has_text = check is not None or calibrate is not None
+    if check_new is not None and not has_text:
+        raise InputError(
+            "check_new goes with check, a text of the kind that the fine-tune may have forgotten."
+        )
     if (dtype or device) and not has_text:
         raise InputError("dtype and device apply only with check or calibrate, which load the models.")
     folder = Path(output).expanduser().resolve()
-    check_destination(folder, overwrite)
+    only_check = check is not None and calibrate is None and not overwrite and (folder / RECORD).is_file()
+    if not only_check:
+        check_destination(folder, overwrite)
     sources = (
         Checkpoint(os.fspath(base), base_revision, trust_remote_code),
         Checkpoint(os.fspath(adapted), adapted_revision, trust_remote_code),
     )
+    new_rank, new_scope = rank or DEFAULT_RANK, scope or DEFAULT_SCOPE
     if not has_text:
-        factors, record = approximate_difference(*sources, rank, scope, progress)
+        factors, record = approximate_difference(*sources, new_rank, new_scope, progress)
         return save_adapter(folder, factors, record, sources[1], overwrite)
 
     # All that can be refused is refused before any weights are read.
     choose_dtype(dtype, choose_device(device))
     settings = LoadSettings(dtype=dtype, device=device, trust_remote_code=trust_remote_code)
     steps = 0 if calibrate is None else steps or DEFAULT_STEPS
-    data = calibration_data(*sources, settings, check=check, calibrate=calibrate, steps=steps)
+    data = calibration_data(
+        *sources, settings, check=check, calibrate=calibrate, steps=steps, check_new=check_new
+    )
 
-    factors, record = approximate_difference(*sources, rank, scope, progress)
     pair, start = None, None
-    if steps:
-        pair, start = ModelPair(*sources, settings, data.vocabulary), factors
-        factors = train_factors(pair, scope, start, data.training, steps, progress)
-        record.calibration_steps = steps
-    # Saved first, so that the adapter is kept even if the two models do not fit in memory for the check.
-    extraction = save_adapter(folder, factors, record, sources[1], overwrite)
+    if only_check:
+        factors, record = read_existing(folder, *sources, rank, scope)
+        extraction = Extraction(folder, record, written=False)
+    else:
+        factors, record = approximate_difference(*sources, new_rank, new_scope, progress)
+        if steps:
+            pair, start = ModelPair(*sources, settings, data.vocabulary), factors
+            factors = train_factors(pair, new_scope, start, data.training, steps, progress)
+            record.calibration_steps = steps
+        # Saved first, so that the adapter is kept even if the two models do not fit in memory for the check.
+        extraction = save_adapter(folder, factors, record, sources[1], overwrite)
     pair = pair or ModelPair(*sources, settings, data.vocabulary)
-    return replace(extraction, check=check_adapter(pair, scope, factors, start, data.checked))
+    divergence = check_adapter(pair, record, factors, start, data.checked)
+    tried = remedies(os.fspath(output), os.fspath(base))
+    old = measure_losses(pair, factors, tried, data.checked, progress)
+    new = measure_losses(pair, factors, tried, data.new, progress) if data.new else None
+    return replace(extraction, check=divergence, forgetting=ForgettingCheck.of(old, new))
+
+
+def _check_choices(rank: int | None, scope: Scope | None) -> None:
+    if rank is not None and (not isinstance(rank, int) or rank < 1):
+        raise InputError(f"rank cannot be {rank!r}. Give a positive whole number, such as 32.")
+    if scope not in (None, *typing.get_args(Scope)):
+        raise InputError(f"Unknown scope {scope!r}. Use ffn, qv or all.")
 
 
 def approximate_difference(

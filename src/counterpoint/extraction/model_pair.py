@@ -1,14 +1,16 @@
 """A fine-tune and its base, loaded side by side to compare their predictions on a text."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from transformers.pytorch_utils import Conv1D
 
+from counterpoint.errors import InputError
 from counterpoint.extraction.checkpoint import Checkpoint
 from counterpoint.extraction.scopes import clear_keys, layers_in_scope
 from counterpoint.methods.base import Scope
@@ -79,3 +81,36 @@ class ModelPair:
         finally:
             for name, layer in layers.items():
                 layer.weight = originals[name]
+
+    @contextmanager
+    def merged(self, weight: float) -> Iterator[None]:
+        """Move every weight of the fine-tune this share of the way to the base's, inside this block.
+
+        Each is computed when it is read, so no third model is held in memory.
+        """
+        theirs = dict(self.base.named_parameters(remove_duplicate=False))
+        with ExitStack() as undo:
+            for name, ours in list(self.adapted.named_parameters(remove_duplicate=False)):
+                if name not in theirs or theirs[name].shape[1:] != ours.shape[1:]:
+                    raise InputError(
+                        f"The base has no {name} of shape {list(ours.shape)}. It must be the checkpoint that "
+                        "the fine-tune started from."
+                    )
+                path, _, attribute = name.rpartition(".")
+                layer = self.adapted.get_submodule(path)
+                towards = _Towards(theirs[name].data, weight)
+                parametrize.register_parametrization(layer, attribute, towards, unsafe=True)
+                undo.callback(parametrize.remove_parametrizations, layer, attribute, leave_parametrized=False)
+            yield
+
+
+class _Towards(nn.Module):
+    def __init__(self, target: Tensor, weight: float) -> None:
+        super().__init__()
+        self.target, self.share = target, weight
+
+    def forward(self, ours: Tensor) -> Tensor:
+        if ours.shape == self.target.shape:
+            return ours.lerp(self.target, self.share)
+        shared = min(len(ours), len(self.target))  # an added token keeps the fine-tune's row
+        return torch.cat([ours[:shared].lerp(self.target[:shared], self.share), ours[shared:]])
