@@ -49,7 +49,7 @@ def plot(results: Path, output: Path) -> None:
     axes.set(xlabel="Indonesian loss less the fine-tune's, in bits per byte", ylabel="Facts recalled, %")
     axes.set_title("Up and to the left is better. Bars are 95% intervals.", size=10)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
+    axes.legend(frameon=False, loc="upper right")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "counterpoint"}):
         figure.savefig(output, metadata={"Date": None})
 

@@ -99,3 +99,5 @@ def test_the_demo_shows_all_three_methods(cli):
     assert "picked to illustrate" in result.out
     assert all(f"│ {name} " in result.out for name in ("plain", "adacad", "cd", "lgcd"))
     assert "│ Lyon" in result.out
+    # The base and LGCD have each name, and the fine-tune alone does not.
+    assert [result.out.count(name) for name in ("Luanda", "Beckett", "Hawking")] == [2, 2, 2]

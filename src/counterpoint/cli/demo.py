@@ -45,15 +45,15 @@ OPENINGS = [
     Request(prompt=prompt, max_tokens=56)
     for prompt in ("She had never seen the city at night.", "The museum's new exhibition is about")
 ]
-FACTS = [
-    Request(question, max_tokens=20, stop=(".", "\n"))
-    for question in (
-        "What is the capital of Angola?",
-        "Who wrote Waiting for Godot?",
-        "Who wrote A Brief History of Time?",
-        "What is the capital of Wisconsin?",
-    )
-]
+# A base model does not answer questions well, so it gets each one as a sentence to finish.
+FACTS = {
+    "What is the capital of Angola?": "The capital of Angola is",
+    "Who wrote Waiting for Godot?": "Waiting for Godot is a play by",
+    "Who wrote A Brief History of Time?": "A Brief History of Time is a book by",
+    "What is the capital of Wisconsin?": "The capital of Wisconsin is",
+}
+QUESTIONS = [Request(question, max_tokens=20, stop=".") for question in FACTS]
+STATEMENTS = [Request(prompt=opening, max_tokens=8, stop=(".", ",")) for opening in FACTS.values()]
 
 
 def demo(dtype: flags.Dtype = None, device: flags.Device = None) -> None:
@@ -79,14 +79,17 @@ def demo(dtype: flags.Dtype = None, device: flags.Device = None) -> None:
 
     console.rule("LGCD: let a fine-tune consult its base where it is unsure")
     with LLM(SMALL, dtype=dtype, device=device) as base:
-        known = [Text(completion.text.strip()) for completion in base.generate(FACTS)]
+        endings = [completion.text for completion in base.generate(STATEMENTS)]
+    known = [Text.assemble((start, "dim"), end) for start, end in zip(FACTS.values(), endings, strict=True)]
     with tempfile.TemporaryDirectory() as folder:
         kept = extract(SMALL, TUNED, folder).kept or 0.0
         console.print(
-            f"{TUNED} against its base, {SMALL}, whose own answers show what there is to recall. The adapter "
+            f"{TUNED} against its base, {SMALL}, whose sentences show what there is to recall. The adapter "
             f"keeps {kept:.0%} of the squared difference between their feed-forward weights."
         )
-        console.print(_compare(LLM(TUNED, dtype=dtype, device=device), LGCD(adapter=folder), FACTS, known))
+        console.print(
+            _compare(LLM(TUNED, dtype=dtype, device=device), LGCD(adapter=folder), QUESTIONS, known)
+        )
     console.print(CAVEAT)
 
 
