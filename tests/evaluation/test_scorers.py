@@ -61,7 +61,7 @@ def test_summaries(scores):
     assert support[0] > 0.8 > 0.2 > support[1]
     assert mixed["entailment"] == pytest.approx(sum(support) / 2, abs=1e-4)
     assert empty == dict.fromkeys(["rouge_l", "bert_p_reference", "bert_p_source", "entailment"], 0)
-    assert list(late) == ["bert_p_source", "entailment"]
+    assert list(late) == ["bert_p_source", "entailment", "copied"]
     assert late["entailment"] > 0.5
 
 
