@@ -9,6 +9,7 @@ import pytest
 import reference as ref
 import tiny
 import torch
+from peft import PeftModel
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
@@ -182,7 +183,7 @@ def test_a_checkpoint_quantised_by_bitsandbytes(tmp_path):
     assert llm.runner.name == "packed"
 
     quantised, second = (AutoModelForCausalLM.from_pretrained(folder, device_map="cpu") for _ in range(2))
-    second.load_adapter(adapter)
+    second = PeftModel.from_pretrained(second, adapter)
     bare = ref.view(quantised, llm.tokenizer.encode("A"))
     done = llm.generate(prompt=PROMPT, contrast_prompt="A", max_tokens=6, logprobs=5)
     ref.assert_follows(done, ref.adacad(ref.view(quantised, TOKENS), bare))

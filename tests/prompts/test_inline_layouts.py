@@ -5,7 +5,9 @@ import time
 import pytest
 from ferry import A, B, Q, found
 
-from counterpoint import CounterpointWarning
+from counterpoint import CounterpointWarning, Request
+from counterpoint.prompts import inline
+from counterpoint.prompts.context import RequestContext
 
 RULE = "-" * 21
 
@@ -94,3 +96,12 @@ def test_python_contrasts_marked_context_and_says_when_it_finds_none(chat_llm):
         unmarked = answer(f"Here are my documents. {A * 20} {Q}")
     assert (unmarked.method, "<context>" in unmarked.notes[0]) == ("plain", True)
     assert not answer(Q).notes
+
+
+def test_messages_with_no_opener_are_passed_over_quickly(monkeypatch):
+    searched, search = [], inline._passages_in
+    monkeypatch.setattr(inline, "_passages_in", lambda *given: searched.append(given) or search(*given))
+    messages = [{"role": "user", "content": "Hello."}] * 1000
+    messages.append({"role": "user", "content": "<context>The mill is red.</context> What colour?"})
+    assert RequestContext(Request(messages=messages)).text() == "The mill is red."
+    assert len(searched) < 10

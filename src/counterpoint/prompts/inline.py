@@ -52,15 +52,16 @@ def find_passages(turns: Sequence[Message], layouts: Sequence[Layout], in_tools:
 
     In each message, only the first layout that finds any text is used. Assistant messages are not searched.
     """
-    passages = []
+    passages, openers = [], [regex.compile(layout.opener) for layout in layouts]
     for index, turn in enumerate(turns):
         content = turn["content"]
         if turn["role"] == "tool":
             if in_tools and has_text(content, 0, len(content)):
                 passages.append(Passage(index, content, 0, len(content), "tools"))
         elif turn["role"] != "assistant":
-            for layout in layouts:
-                if layout.system_only and turn["role"] != "system":
+            for layout, opener in zip(layouts, openers, strict=True):
+                # Most messages hold no opener, and a conversation may have thousands of them.
+                if (layout.system_only and turn["role"] != "system") or not opener.search(content):
                     continue
                 if found := list(_passages_in(index, content, layout)):
                     passages += found
