@@ -12,8 +12,10 @@ from counterpoint.runners.llamacpp.weights import Weights
 
 # llama.cpp rounds a cache's size up to a multiple of this.
 TOKEN_STEP = 256
-GROWTH = 1.25
-ROOM_FOR_ANSWER = 64
+GROWTH = 1.125
+ROOM_FOR_ANSWER = 16
+# Room for this many tokens at once is taken for a prompt, and never for an answer's next tokens.
+PROMPT_TOKENS = 48
 FIRST_SEQUENCES = 4
 # Without a recurrent state, an id costs only a row of logits.
 SEQUENCE_GROWTH = 4
@@ -62,15 +64,16 @@ class Pool:
     def take_tokens(self, count: int, limit: float) -> bool:
         """Promise room for more tokens, and return whether there is any. Spare room ends at `limit`."""
         needed, size = self.tokens + count, self._capacity.tokens
-        # A resize copies the cache, so it leaves room for the answers that are under way.
+        # A resize copies the cache, so it is best done as a prompt comes in, with room for the answers.
         in_use = self._most_ids // self._ids - len(self._free)
-        roomy = max(needed + ROOM_FOR_ANSWER * (in_use + 2), GROWTH * min(size, needed))
+        with_answers = needed + ROOM_FOR_ANSWER * (in_use + 8)
+        roomy = max(with_answers, GROWTH * min(size, needed))
         wanted = math.ceil(max(min(roomy, limit), needed, self._least_tokens) / TOKEN_STEP) * TOKEN_STEP
-        capacity = Capacity(wanted, self._capacity.sequences)
-        if needed > size and not self._resize(capacity):
+        grows = wanted > size and (with_answers if count >= PROMPT_TOKENS else needed) > size
+        if grows or (size > WORTH_SHRINKING and 2 * wanted < size):
+            self._resize(Capacity(wanted, self._capacity.sequences))
+        if needed > self._capacity.tokens:
             return False
-        if size > WORTH_SHRINKING and 2 * wanted < size:
-            self._resize(capacity)
         self.tokens = needed
         return True
 
