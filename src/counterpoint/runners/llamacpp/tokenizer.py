@@ -198,7 +198,8 @@ class _GrammarTokenizer:
     """A tokenizer in the form that llguidance's `TokenizerWrapper` takes."""
 
     def __init__(self, tokenizer: GgufTokenizer, eos: int) -> None:
-        self._tokenizer = tokenizer
+        self._encode = partial(tokenizer.encode, add_special_tokens=False, split_special_tokens=True)
+        self._anchor = tokenizer.encode("\x02", add_special_tokens=False)
         self.eos_token_id, self.bos_token_id = eos, None
         self.tokens = [tokenizer.token_bytes([token]) for token in range(tokenizer.vocabulary_size)]
         self.special_token_ids = [
@@ -209,10 +210,8 @@ class _GrammarTokenizer:
 
     def __call__(self, text: bytes) -> list[int]:
         # After an anchor, because some tokenizers put a space before the start of a text.
-        anchor = self._tokenizer.encode("\x02", add_special_tokens=False)
-        encode = partial(self._tokenizer.encode, add_special_tokens=False, split_special_tokens=True)
-        anchored = encode(f"\x02{text.decode()}")
-        return list(anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else encode(text.decode()))
+        anchored, count = self._encode(f"\x02{text.decode()}"), len(self._anchor)
+        return list(anchored[count:] if anchored[:count] == self._anchor else self._encode(text.decode()))
 
 
 def _byte_level_steps(backend: Tokenizer) -> list[Any]:

@@ -53,10 +53,10 @@ class FlashAttention(GatheredAttention):
         return torch.tensor([0, *accumulate(lengths), *ends, *pages, *slots], dtype=torch.int32)
 
     def _parts(self, pool: PagePool, device: torch.device) -> tuple[Tensor, ...]:
+        """Views of the four parts of `indices`."""
         count = len(self.spans) + self._padding
-        return self.indices(pool, device).tensor_split(
-            [count + 1, 2 * count + 1, (2 + self._width) * count + 1]
-        )
+        edges = [count + 1, 2 * count + 1, (2 + self._width) * count + 1]
+        return self._once(("parts", pool, device), lambda: self.indices(pool, device).tensor_split(edges))
 
     def _slots(self, pool: PagePool, device: torch.device) -> Tensor:
         return self._parts(pool, device)[3]

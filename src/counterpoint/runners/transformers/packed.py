@@ -148,17 +148,15 @@ class PackedRunner(TransformersRunner):
         self._forward(batch)
         self._survey = None
         by_window = survey.samples
-        if math.isfinite(
-            self.rope_switch
-        ):  # such a prompt cannot be read in chunks, so no page can be dropped
-            by_window = {
-                None: {layer: sample for samples in by_window.values() for layer, sample in samples.items()}
-            }
+        by_layer = {layer: sample for samples in by_window.values() for layer, sample in samples.items()}
+        if math.isfinite(self.rope_switch):
+            # Such a prompt cannot be read in chunks, so no page can be dropped.
+            by_window = {None: by_layer}
         for window, samples in by_window.items():
             self.pools.append(PagePool(samples, window, self._attention_kind.layout))
             self.pools[-1].shrinks = self.device.type == "cpu" or len(by_window) > 1
             self._pool_of_layer |= dict.fromkeys(samples, self.pools[-1])
-        self._measure(cache, [sample for samples in by_window.values() for sample in samples.values()])
+        self._measure(cache, list(by_layer.values()))
 
     def _measure(self, cache: PagedCache, first_token: Sequence[Tensor]) -> None:
         self.bytes_per_token = sum(entries.nbytes for entries in first_token)
