@@ -5,7 +5,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 OTHER_ENVIRONMENTS := --ignore tests/scale --ignore tests/llamacpp
 # Tiny models gain from more processes, not from more threads.
 QUICK_TESTS := $(OTHER_ENVIRONMENTS) -m "not slow" --numprocesses auto --maxprocesses 4 --dist worksteal
-# The tests that lean on what transformers does.
+# The tests that lean on what torch and transformers do.
 MODEL_TESTS := tests/models tests/runners tests/extraction tests/prompts tests/test_real_models.py \
 	tests/engine/test_reference.py tests/engine/test_scoring.py
 FORMAT_TESTS := tests/server/test_server_formats.py tests/server/test_server_tools.py

@@ -60,7 +60,7 @@ def labelled(row: Record) -> LabelledAnswer:
 
 @dataclass
 class Bench:
-    """A model, the data and the cache of readings. With `groups`, only that many of RAGTruth's are used."""
+    """A model, the data and the cache of readings. `groups` limits RAGTruth, as in `main`."""
 
     model: str
     data: Path
@@ -77,7 +77,12 @@ class Bench:
         rows = [json.loads(line) for line in (self.data / "ragtruth.jsonl").read_bytes().splitlines()]
         rows = [row for row in rows if is_test(row["group"]) == test]
         rows.sort(key=lambda row: hashlib.sha256(row["group"].encode()).hexdigest())
-        kept = list(dict.fromkeys(row["group"] for row in rows))[: self.groups]
+        if self.groups is None:
+            return rows
+        faulty = [
+            dict.fromkeys(r["group"] for r in rows if r["unsupported"] and r["task"] == t) for t in TASKS
+        ]
+        kept = [group for groups in faulty for group in list(groups)[: self.groups]]
         return [row for row in rows if row["group"] in kept]
 
     def read(self, answers: Sequence[LabelledAnswer]) -> list[ReadAnswer]:
@@ -268,7 +273,8 @@ def verifier(bench: Bench) -> None:
     for row, reading in zip(test.rows, test.readings, strict=True):
         index, claims = DocumentIndex(dict(enumerate(row["documents"]))), reading.claims
         edges = [(claim.start, claim.end) for claim in claims]
-        joined = iter(nli.joined_with([claim.log_odds for claim in claims], index, "", reading.text, edges))
+        verified = nli.log_odds(index, "", reading.text, edges).tolist() if claims else []
+        joined = iter(nli.joined([claim.log_odds for claim in claims], verified))
         supports += [found.support(next(joined)) if found.signals else 1.0 for found in reading.sentences]
     test.show_area(f"No verifier, on {len(test.rows)} answers", test.by_check())
     test.show_area(NLI, np.array(supports))
@@ -345,7 +351,7 @@ def main(
     steps: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(STEPS)}. By default all.")] = None,
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
     groups: Annotated[
-        int | None, typer.Option(help="Use this many of each half's groups of answers.")
+        int | None, typer.Option(help="For each task, use this many groups of answers that hold a fault.")
     ] = None,
 ) -> None:
     """Runs the steps in order."""

@@ -4,13 +4,15 @@ python benchmarks/gpu.py
 
 The models have real shapes and random weights. The check runs each one's first layers, so that a float32 copy
 fits too. It fails if a runner's log-probabilities are further from float32's than transformers' own allow.
+It also fails if a runner that should take the model here refuses it, or falls back to a slower path.
 """
 
 import gc
 import random
 import time
+import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -18,13 +20,14 @@ import torch
 import typer
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from counterpoint import LLM, CounterpointError, InputError, Request
+from counterpoint import LLM, CounterpointError, CounterpointWarning, InputError, Request
 from counterpoint.backends.builtin import BuiltinBackend
-from counterpoint.config import read_engine_config
+from counterpoint.config import EngineConfig, read_engine_config
 from counterpoint.evaluation.bench.random_model import numbered_tokenizer
 from counterpoint.models.info import Origin
 from counterpoint.models.loading import choose_device
 from counterpoint.runners.transformers.model import TransformersModel
+from counterpoint.runners.transformers.selection import paged_obstacle
 
 SIZES = (
     "vocab_size",
@@ -56,6 +59,15 @@ SHAPES = {
     "qwen3.5-4b": Shape("qwen3_5_text", 32, 4, (248320, 2560, 9216, 16, 4, 256), {}),
     # Four of its 24 layers, since the whole would take 42 GB unquantised.
     "gpt-oss-20b": Shape("gpt_oss", 4, 2, (201088, 2880, 2880, 64, 8, 64), {"num_local_experts": 32}),
+    # Latent attention. Four of its 27 layers, since the whole would take 31 GB.
+    "deepseek-v2-lite": Shape(
+        "deepseek_v2",
+        4,
+        2,
+        (102400, 2048, 10944, 16, 16, 64),
+        {"q_lora_rank": None, "first_k_dense_replace": 1, "max_position_embeddings": 8192}
+        | {"n_routed_experts": 64, "num_experts_per_tok": 6, "moe_intermediate_size": 1408},
+    ),
 }
 
 
@@ -67,6 +79,8 @@ class Subject:
     layers: int
     device: str
     dtype: torch.dtype
+    failed_runners: list[str] = field(default_factory=list)
+    """The runners that should have loaded it, and did not."""
 
     def module(self) -> Any:
         """Return the transformers model."""
@@ -82,15 +96,24 @@ class Subject:
         """Yield the model on each runner that takes it here."""
         for runner in RUNNERS:
             config = read_engine_config({"runner": runner, "speculation": speculation})
-            tokenizer = numbered_tokenizer(self.shape.sizes[0])
-            try:
-                model = TransformersModel(self.module(), tokenizer, Origin(self.shape.family, None), config)
-            except InputError as error:
-                print(f"  {runner}: refused. {error}")
-                continue
-            with LLM.from_backend(BuiltinBackend(model, config)) as llm:
-                del model
-                yield llm
+            if model := self._load(config):
+                with LLM.from_backend(BuiltinBackend(model, config)) as llm:
+                    del model
+                    yield llm
+
+    def _load(self, config: EngineConfig) -> TransformersModel | None:
+        module, tokenizer = self.module(), numbered_tokenizer(self.shape.sizes[0])
+        if config.runner == "paged" and (obstacle := paged_obstacle(module)):
+            print(f"  paged: skipped, as {obstacle}")
+            return None
+        try:
+            # A warning at load says that a slower path has taken the place of the one to be checked.
+            with warnings.catch_warnings(action="error", category=CounterpointWarning):
+                return TransformersModel(module, tokenizer, Origin(self.shape.family, None), config)
+        except (InputError, CounterpointWarning) as error:
+            print(f"  {config.runner}: FAILED. {error}")
+            self.failed_runners.append(config.runner)
+            return None
 
     def prompts(self, count: int, length: int) -> list[list[int]]:
         """Return random prompts."""
@@ -128,7 +151,7 @@ def check(subject: Subject, length: int) -> bool:
     module = subject.module()
     theirs = {runner: logprobs(module, runner) for runner in answers}
     module.float()
-    passed = "packed" in answers
+    passed = True
     for runner, done in answers.items():
         steps = [step for answer in done for step in answer.logprobs or ()]
         ours, exact = (
@@ -195,14 +218,16 @@ def main(
     for name in shape:
         chosen, precision = SHAPES[name], getattr(torch, dtype)
         print(f"{name} in {dtype} on {place}", flush=True)
+        checked = Subject(chosen, chosen.checked_layers, place, precision)
+        timed = Subject(chosen, min(layers or chosen.layers, chosen.layers), place, precision)
         try:
             # Long enough for pages to leave Gemma's window.
-            if not check(Subject(chosen, chosen.checked_layers, place, precision), 3 * prompt_tokens):
-                failed.append(name)
-            timed = Subject(chosen, min(layers or chosen.layers, chosen.layers), place, precision)
+            passed = check(checked, 3 * prompt_tokens)
             time_runners(timed, prompt_tokens, tokens, batch)
         except (CounterpointError, torch.OutOfMemoryError) as error:
             print(f"  FAILED: {error}")
+            passed = False
+        if not passed or checked.failed_runners or timed.failed_runners:
             failed.append(name)
     if failed:
         raise SystemExit(f"Failed: {', '.join(failed)}")

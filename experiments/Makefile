@@ -3,7 +3,7 @@ HERE := $(dir $(firstword $(MAKEFILE_LIST)))
 COUNTERPOINT := $(BIN)/counterpoint
 SMALL := HuggingFaceTB/SmolLM2
 CONFIGURED := $(basename $(notdir $(sort $(wildcard $(HERE)*.yaml))))
-TABLES ?= $(CONFIGURED) lgcd-speed auto-speed citations citations-larger checking tune-context
+TABLES ?= $(CONFIGURED) lgcd-speed auto-speed citations citations-larger checking checking-larger tune-context
 GERMAN := $(filter lgcd-german-%,$(CONFIGURED)) lgcd-adapter lgcd-gate lgcd-speed calibrated-german combined
 # Without the last results.json, the report holds this table alone. The predictions are kept.
 EVAL = rm -f $*/results.json && $(COUNTERPOINT) eval --config $< --output $* --retry-errors
@@ -114,6 +114,11 @@ citations.done:
 citations-larger.done:
 	$(BIN)/python $(HERE)../benchmarks/citations.py data/nq.jsonl --model $(SMALL)-360M-Instruct --rows 80 \
 		--doubled 0 $(call KEEP,txt)
+
+# The same few answers on both models.
+checking-larger.done:
+	for size in 360M 1.7B; do echo $$size; $(BIN)/python $(HERE)../benchmarks/checking.py data checking-readings sentences \
+		--groups 1 --model $(SMALL)-$$size-Instruct || exit; done $(call KEEP,txt)
 
 checking.done:
 	$(BIN)/python $(HERE)../benchmarks/checking.py data checking-readings $(call KEEP,txt)

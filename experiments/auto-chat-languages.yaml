@@ -13,5 +13,4 @@ data:
 systems:
   - {name: plain, method: plain, template: qa}
   - {name: adacad, method: adacad, template: qa}
-  - {name: plain with the default wording, method: plain}
   - auto

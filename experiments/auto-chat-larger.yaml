@@ -5,9 +5,5 @@ together: true
 shuffle: true
 max_tokens: 48
 data:
-  - {path: held-out/nq-swap.jsonl, limit: 30}
-systems:
-  - {name: plain, method: plain, template: qa}
-  - {name: adacad, method: adacad, template: qa}
-  - {name: plain with the default wording, method: plain}
-  - auto
+  - {path: held-out/nq-swap.jsonl, limit: 50}
+systems: [plain, adacad, auto]

@@ -5,10 +5,7 @@ together: true
 shuffle: true
 max_tokens: 128
 measures: [rouge, entailment, diversity]
+entailment_model: cross-encoder/nli-MiniLM2-L6-H768
 data:
-  - {path: held-out/mtrag.jsonl, limit: 14}
-systems:
-  - {name: plain, method: plain, template: qa}
-  - {name: adacad, method: adacad, template: qa}
-  - {name: plain with the default wording, method: plain}
-  - auto
+  - {path: held-out/mtrag.jsonl, limit: 30}
+systems: [plain, adacad, auto]

@@ -1,6 +1,5 @@
-# `auto` on a chat model's summaries.
+# A chat model's summaries, for which `auto` gives AdaCAD's tokens.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
-also_against: adacad
 together: true
 shuffle: true
 max_tokens: 96
@@ -8,4 +7,4 @@ template: summary-short
 measures: [rouge, entailment, diversity]
 data:
   - {path: held-out/xsum.jsonl, limit: 20}
-systems: [plain, adacad, auto]
+systems: [plain, adacad]

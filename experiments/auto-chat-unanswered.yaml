@@ -5,10 +5,6 @@ together: true
 shuffle: true
 max_tokens: 48
 data:
-  - {path: held-out/irrelevant.jsonl, limit: 50}
-  - {path: held-out/squad2.jsonl, limit: 60}
-systems:
-  - {name: plain, method: plain, template: qa}
-  - {name: adacad, method: adacad, template: qa}
-  - {name: plain with the default wording, method: plain}
-  - auto
+  - {path: held-out/irrelevant.jsonl, limit: 40}
+  - {path: held-out/squad2.jsonl, limit: 40}
+systems: [plain, adacad, auto]

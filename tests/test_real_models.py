@@ -1,10 +1,12 @@
 """The methods on small real models from the hub."""
 
+from contextlib import nullcontext
+
 import pytest
 import reference as ref
 import torch
 from branches import branch_texts
-from internals import runner_of
+from internals import as_on_an_accelerator, runner_of
 from peft import PeftModel
 from serving import in_process
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
@@ -35,7 +37,7 @@ def chat(llm, text):
 def test_context_methods(tuned):
     model, prompts = load(TUNED), [chat(tuned, text) for text in (INTRODUCTION + QUESTION, QUESTION)]
     adacad, cad = tuned.generate(
-        [Request(trace=True, logprobs=5), Request(method="cad:alpha=0.5")],
+        [Request(method="adacad", trace=True, logprobs=5), Request(method="cad:alpha=0.5")],
         question=QUESTION,
         context=CONTEXT,
         max_tokens=14,
@@ -70,15 +72,25 @@ def test_lgcd_equals_peft_on_the_extracted_folder(tuned, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [TUNED, GRANITE])
+@pytest.mark.parametrize(
+    ("name", "attention", "dtype"),
+    [
+        (TUNED, nullcontext, torch.bfloat16),
+        (GRANITE, nullcontext, torch.bfloat16),
+        (TUNED, as_on_an_accelerator, torch.bfloat16),
+        (TUNED, as_on_an_accelerator, torch.float16),
+    ],
+    ids=["smollm", "granite", "smollm-gathered", "smollm-gathered-float16"],
+)
 @torch.inference_mode()
-def test_bfloat16_is_as_close_to_float32_as_transformers_own(name):
-    llm = LLM(name, dtype="bfloat16", device="cpu")
+def test_half_precision_is_as_close_to_float32_as_transformers_own(name, attention, dtype):
+    with attention():
+        llm = LLM(name, dtype=dtype, device="cpu")
     assert llm.runner.name == "packed"
     tokens, cut = chat(llm, 2 * INTRODUCTION + QUESTION), -12
     exact, theirs = (
-        ref.run(load(name, dtype), tokens).logits[0, cut:].float().log_softmax(-1)
-        for dtype in (torch.float32, torch.bfloat16)
+        ref.run(load(name, kind), tokens).logits[0, cut:].float().log_softmax(-1)
+        for kind in (torch.float32, dtype)
     )
     runner = runner_of(llm)
     prompt = runner.new_cache()
@@ -133,7 +145,7 @@ def test_flan_t5():
     prompts = [
         llm.tokenizer.encode(text + asked) for text in (INTRODUCTION, "Answer the following question: \n")
     ]
-    done = llm.generate(QUESTION, context=CONTEXT, trace=True, max_tokens=12)
+    done = llm.generate(QUESTION, context=CONTEXT, method="adacad", trace=True, max_tokens=12)
     assert done.text == "Maria Okafor"
     ref.assert_follows(done, ref.adacad(*(ref.encoder_view(model, prompt) for prompt in prompts)))
 

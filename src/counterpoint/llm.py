@@ -9,10 +9,9 @@ import warnings
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeGuard, TypeVar, Unpack, overload
+from typing import Any, Self, TypeVar, Unpack, overload
 
 import torch
 from tqdm import tqdm
@@ -21,16 +20,22 @@ from transformers import PreTrainedTokenizerBase
 from counterpoint.backends.base import Backend, RunnerChoice, Stats
 from counterpoint.backends.dispatcher import Dispatcher
 from counterpoint.backends.registry import BACKENDS
+from counterpoint.call_arguments import (
+    as_check,
+    as_request,
+    check_arguments,
+    is_list,
+    method_asked,
+    read_shared_files,
+)
 from counterpoint.checking.fitting import ProbeReport, check_labels, fit_probe, gather_examples
 from counterpoint.checking.probe import check_is_probe_folder
 from counterpoint.completion import Check, Completion, Piece, Score, Usage
 from counterpoint.config import EngineArguments, read_engine_config
-from counterpoint.documents.excerpts import context_items, document_texts
 from counterpoint.engine.base import BaseJob
 from counterpoint.errors import CounterpointWarning, InputError, describe, warn_of_idle_gate
 from counterpoint.methods import Method, parse_method
 from counterpoint.models.info import ModelInfo
-from counterpoint.options import read_options
 from counterpoint.output.handle import OutputHandle, TextHandle
 from counterpoint.output.reasoning import UNWANTED_REASONING
 from counterpoint.output.stream import AsyncStream, Stream
@@ -41,7 +46,6 @@ from counterpoint.request import (
     Query,
     Request,
     RequestArguments,
-    RequestFields,
     TokenQuery,
 )
 
@@ -163,12 +167,12 @@ class LLM:
         One request raises if it fails. In a list, one that fails has `finish_reason == "error"` and an
         `error`, and the rest go on.
         """
-        if _is_list(request):
+        if is_list(request):
             completions = list(self.generate_each(request, **arguments))
             _warn_of_problems(completions)
             return completions
-        _check_arguments(arguments)
-        (job,) = self._dispatcher.text_jobs(_as_request(request, arguments), streamed=False)
+        check_arguments(arguments)
+        (job,) = self._dispatcher.text_jobs(as_request(request, arguments), streamed=False)
         completion = self._dispatcher.run(job)
         _warn_of_problems([completion])
         return completion
@@ -177,22 +181,22 @@ class LLM:
         self, requests: Iterable[str | Request], /, **arguments: Unpack[RequestArguments]
     ) -> Iterator[Completion]:
         """Yields each request's result in order, reading only a little ahead. A failure has an `error`."""
-        _check_arguments(arguments)
-        _read_shared_files(arguments)
+        check_arguments(arguments)
+        read_shared_files(arguments)
 
         def plan(item: object) -> BaseJob[TextHandle] | Completion:
             try:
-                return self._dispatcher.text_jobs(_as_request(item, arguments), streamed=False)[0]
+                return self._dispatcher.text_jobs(as_request(item, arguments), streamed=False)[0]
             except Exception as error:
-                return _failed(_method_asked(item, arguments), error)
+                return _failed(method_asked(item, arguments), error)
 
         items = self._dispatcher.engine.run_in_order(map(plan, requests))
         return (_completion_of(item) for item in items)
 
     def stream(self, request: OneRequest = None, /, **arguments: Unpack[RequestArguments]) -> Stream:
         """Yields one answer in pieces, which join to `generate`'s text. Open streams are batched together."""
-        _check_arguments(arguments)
-        (job,) = self._dispatcher.text_jobs(_as_request(request, arguments), streamed=True)
+        check_arguments(arguments)
+        (job,) = self._dispatcher.text_jobs(as_request(request, arguments), streamed=True)
         engine = self._dispatcher.engine
         engine.add(job)
         return Stream(job.output, engine.step, partial(engine.cancel, job))
@@ -211,24 +215,24 @@ class LLM:
         self, request: OneRequest | Iterable[str | Request] = None, /, **arguments: Unpack[RequestArguments]
     ) -> Completion | list[Completion]:
         """`generate`, without blocking the event loop. Cancelling the task cancels its requests."""
-        _check_arguments(arguments)
-        await asyncio.to_thread(_read_shared_files, arguments)
+        check_arguments(arguments)
+        await asyncio.to_thread(read_shared_files, arguments)
         dispatcher = self._dispatcher
         # Each step looks at every request that has been started, so a long list waits here.
         started = asyncio.Semaphore(2 * self.max_batch)
 
         async def answer(item: object) -> Completion:
             async with started:
-                (stream,) = await dispatcher.start_streams(_as_request(item, arguments))
+                (stream,) = await dispatcher.start_streams(as_request(item, arguments))
                 return await stream.read_to_end()
 
         async def answer_or_fail(item: object) -> Completion:
             try:
                 return await answer(item)
             except Exception as error:
-                return _failed(_method_asked(item, arguments), error)
+                return _failed(method_asked(item, arguments), error)
 
-        if _is_list(request):
+        if is_list(request):
             completions = await asyncio.gather(*map(answer_or_fail, request))
             _warn_of_problems(completions)
             return completions
@@ -240,7 +244,7 @@ class LLM:
         self, request: OneRequest = None, /, **arguments: Unpack[RequestArguments]
     ) -> AsyncGenerator[Piece, None]:
         """`stream`, for `async for`. The last piece has the `completion`."""
-        _check_arguments(arguments)
+        check_arguments(arguments)
         (stream,) = await self.astream_samples(request, **arguments)
         with closing(stream):
             async for piece in stream:
@@ -262,11 +266,11 @@ class LLM:
         With `fill_up_to`, any request that sets no `max_tokens` runs to its end as a chat answer does, but to
         no more than that many tokens.
         """
-        _check_arguments(arguments)
+        check_arguments(arguments)
         for name, count in (("n", n), ("fill_up_to", 1 if fill_up_to is None else fill_up_to)):
             if not isinstance(count, int) or count < 1:
                 raise InputError(f"{name} cannot be {count!r}. Give a positive whole number.")
-        return await self._dispatcher.start_streams(_as_request(request, arguments), n, fill_up_to)
+        return await self._dispatcher.start_streams(as_request(request, arguments), n, fill_up_to)
 
     def run_engine_during(self, function: Callable[[], T]) -> T:
         """Calls `function` on another thread, and runs the model for its async calls on this one.
@@ -287,8 +291,8 @@ class LLM:
 
         `mask_floor` keeps the mask, and gives a masked token that log-probability.
         """
-        _check_arguments(arguments)
-        job = self._dispatcher.scoring_job(_as_request(request, arguments), continuations, mask_floor)
+        check_arguments(arguments)
+        job = self._dispatcher.scoring_job(as_request(request, arguments), continuations, mask_floor)
         return [score.logprob for score in self._dispatcher.run(job)]
 
     def score_each(
@@ -300,15 +304,15 @@ class LLM:
         **arguments: Unpack[RequestArguments],
     ) -> Iterator[list[Score] | Exception]:
         """Scores many queries in one batch. Yields each one's scores in order, or the error that it met."""
-        _check_arguments(arguments)
+        check_arguments(arguments)
 
         def plan(query: Query | TokenQuery) -> BaseJob[OutputHandle[list[Score]]]:
             floor = mask_floor if query.mask_floor is None else query.mask_floor
             if isinstance(query, TokenQuery):
-                request = _as_request(Request(prompt="", method=query.method), arguments)
+                request = as_request(Request(prompt="", method=query.method), arguments)
                 return self._dispatcher.scoring_job(request, query, floor)
             return self._dispatcher.scoring_job(
-                _as_request(query.request, arguments), query.continuations, floor
+                as_request(query.request, arguments), query.continuations, floor
             )
 
         return self._dispatcher.run_each(plan, queries)
@@ -319,23 +323,23 @@ class LLM:
         Give the documents as `context`, and a `question` or `messages` if there is one. `probe`, `verifier`
         and `check_threshold` apply as they do to `generate(check=True)`.
         """
-        _check_arguments(arguments)
-        return self._dispatcher.run(self._dispatcher.backend.checker.job(_as_check(answer, arguments)))
+        check_arguments(arguments)
+        return self._dispatcher.run(self._dispatcher.backend.checker.job(as_check(answer, arguments)))
 
     async def acheck(self, answer: AnswerToCheck, /, **arguments: Unpack[RequestArguments]) -> Check:
         """`check`, without blocking the event loop. Cancelling the task cancels the work."""
-        _check_arguments(arguments)
-        return await self._dispatcher.check(_as_check(answer, arguments))
+        check_arguments(arguments)
+        return await self._dispatcher.check(as_check(answer, arguments))
 
     def check_each(
         self, answers: Iterable[AnswerToCheck], /, **arguments: Unpack[RequestArguments]
     ) -> Iterator[Check]:
         """Yields each answer's check in order, reading only a little ahead. A failure has an `error`."""
-        _check_arguments(arguments)
-        _read_shared_files(arguments)
+        check_arguments(arguments)
+        read_shared_files(arguments)
         checker = self._dispatcher.backend.checker
         checker.prepare(arguments.get("probe"), arguments.get("verifier"))
-        outcomes = self._dispatcher.run_each(lambda item: checker.job(_as_check(item, arguments)), answers)
+        outcomes = self._dispatcher.run_each(lambda item: checker.job(as_check(item, arguments)), answers)
         return (
             Check(False, 0.0, [], error=describe(outcome)) if isinstance(outcome, Exception) else outcome
             for outcome in outcomes
@@ -356,51 +360,6 @@ class LLM:
         probe, report = fit_probe(examples, checker.model.info, checker.fingerprint, made_up=made_up)
         probe.save(folder)
         return report
-
-
-def _is_list(request: object) -> TypeGuard[Iterable[str | Request]]:
-    return isinstance(request, Iterable) and not isinstance(request, str | Mapping)
-
-
-def _check_arguments(arguments: RequestArguments) -> None:
-    """A mistake in what all requests share is raised once, not reported for each."""
-    read_options(
-        {name: value for name, value in arguments.items() if name not in RequestFields.__annotations__}
-    )
-    method = arguments.get("method")
-    if method is not None:
-        parse_method(method)
-
-
-def _read_shared_files(arguments: RequestArguments) -> None:
-    """Reads the files of a context that many requests share, once for them all."""
-    if any(isinstance(item, os.PathLike) for item in context_items(arguments.get("context"))):
-        arguments["context"] = document_texts(arguments["context"])
-
-
-def _as_request(item: object, arguments: Mapping[str, Any]) -> Request:
-    if not isinstance(item, str | Request | None):
-        raise InputError(
-            f"Expected a question or a Request, not {item!r:.80}. A conversation goes in messages=."
-        )
-    request = item if isinstance(item, Request) else Request(item)
-    unset = {field.name for field in fields(request) if getattr(request, field.name) is None}
-    return replace(request, **{name: value for name, value in arguments.items() if name in unset})
-
-
-def _as_check(item: object, arguments: Mapping[str, Any]) -> CheckRequest:
-    if isinstance(item, Mapping) and "answer" in item:
-        given = {name: item[name] for name in ("question", "messages", "context") if name in item}
-        item = CheckRequest(item["answer"], Request(**{"context": item.get("documents"), **given}))
-    if isinstance(item, str):
-        item = CheckRequest(item)
-    if not (isinstance(item, CheckRequest) and isinstance(item.answer, str)):
-        raise InputError(f"Expected the text of an answer, or a CheckRequest, not {item!r:.80}.")
-    return CheckRequest(item.answer, _as_request(item.request, arguments))
-
-
-def _method_asked(item: object, arguments: RequestArguments) -> object:
-    return getattr(item, "method", None) or arguments.get("method") or ""
 
 
 def _completion_of(item: BaseJob[TextHandle] | Completion) -> Completion:

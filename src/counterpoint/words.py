@@ -9,21 +9,31 @@ UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 # Words that agree in this many first letters count as forms of one word, in any language.
 STEM_LETTERS = 5
 
+_ONES = ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+_TEENS = (
+    "ten", "eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen",
+    "nineteen",
+)  # fmt: skip
+_TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
+# Alone, "one" is more often a pronoun.
+_NUMBER_WORDS = {word: str(value) for value, word in enumerate(_ONES[1:] + _TEENS, 2)} | {
+    f"{tens}-{ones}".rstrip("-"): f"{first}{second}"
+    for first, tens in enumerate(_TENS, 2)
+    for second, ones in enumerate(("", *_ONES))
+}
+
 _WORD = regex.compile(
     rf"""
     (?P<time>(?P<hour>\d\d?)(?::(?P<minute>\d\d?))?\ ?(?P<half>[ap])\.?m\b
         | (?P<hour>\d\d?):(?P<minute>\d\d?)\b)
     | (?P<number>(?:(?<![\w)%-])[-\u2212])?\d+(?:[.,]\d+)*)(?:(?:st|nd|rd|th)\b)?
+    | (?:{"|".join(_TENS)})-(?:{"|".join(_ONES)})\b
+    | (?P<initials>(?-i:\p{{Lu}}(?:\.\p{{Lu}})+)\b)
     | [{UNSPACED}]
     | [[\p{{L}}\p{{M}}]--[{UNSPACED}]]+
     """,
     regex.V1 | regex.VERBOSE | regex.IGNORECASE,
 )
-_SPELLED = (
-    "two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
-    "eighteen nineteen twenty"
-)
-_NUMBER_WORDS = {word: str(value) for value, word in enumerate(_SPELLED.split(), 2)}
 _FUNCTION_WORDS = (
     "a about after all also an and any are as at be because been before being both but by can could d did do "
     "does each for from had has have he her here him his how however i if in into is it its ll m may me "
@@ -32,6 +42,10 @@ _FUNCTION_WORDS = (
     "whose why will with would you your"
 )
 FUNCTION_WORDS = frozenset(_FUNCTION_WORDS.split())
+# The t is that of "didn't".
+NEGATIONS = frozenset({
+    "no", "not", "t", "never", "cannot", "without", "nicht", "kein", "keine", "pas", "não", "не", "不", "没",
+})  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,9 +60,14 @@ class Word:
     is_capitalised: bool
 
     @property
+    def singular(self) -> str:
+        """The word without the s of an English plural."""
+        return self.form.removesuffix("s")
+
+    @property
     def stem(self) -> str:
         """What the forms of this word share."""
-        return self.form if self.is_number else self.form.removesuffix("s")[:STEM_LETTERS]
+        return self.form if self.is_number else self.singular[:STEM_LETTERS]
 
     @property
     def has_content(self) -> bool:
@@ -61,6 +80,7 @@ def find_words(text: str, start: int = 0, end: int | None = None) -> list[Word]:
     words = []
     for found in _WORD.finditer(text, start, end):
         form = unicodedata.normalize("NFKC", found[0]).casefold()
+        form = form.replace(".", "") if found["initials"] else form
         number = _time(found) if found["time"] else _number(found["number"]) if found["number"] else None
         number = number or _NUMBER_WORDS.get(form)
         words.append(

@@ -70,7 +70,7 @@ def test_rows_carry_their_own_method_and_options(run, tmp_path, out):
     )
     assert run("--ignore-eos", file=table).status == 0
     found = [(line["id"], line["method"], len(line["token_ids"])) for line in read_lines(out)]
-    assert found == [(1, "cad:alpha=0.5", 2), (2, "plain", 6), (3, "adacad:floor=0.3", 6)]
+    assert found == [(1, "cad:alpha=0.5", 2), (2, "plain", 6), (3, "auto", 6)]
 
 
 def test_a_cut_at_any_byte_resumes_to_the_same_file(run, out):
@@ -304,8 +304,8 @@ def test_logged_chat_requests(run, data, out, chat_folder, chat_llm):
     assert run("--model", chat_folder, "--context-between", "[[...]]", "--ignore-eos").status == 0
     lines = read_lines(out)
     assert [(line["id"], line["method"], len(line["token_ids"])) for line in lines] == [
-        ("a", "adacad", 6),
-        (2, "adacad", 6),
+        ("a", "auto", 6),
+        (2, "auto", 6),
         (3, "plain", 2),
     ]
     request = Request(messages=chat("[[Red]] Sky?"), context_between=[("[[", "]]")])

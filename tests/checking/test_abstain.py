@@ -27,6 +27,20 @@ def test_a_number_is_the_least_probability_at_which_it_answers(llm, question, le
     assert llm.generate(question, context=DOCUMENTS, abstain=least, max_tokens=1).abstained == abstained
 
 
+@pytest.mark.parametrize(
+    ("message", "abstained"),
+    [
+        (f"{ANSWERED} Keep your reply short, and cite every source in a friendly tone.", False),
+        (f"Good morning! {UNANSWERED} Keep it short.", True),
+        ("Can you tell me more?", False),
+        ("Thanks!", False),
+        ("Any idea? Name who leads the school choir.", False),
+    ],
+)
+def test_instructions_and_courtesies_are_no_part_of_the_question(llm, message, abstained):
+    assert llm.generate(message, context=DOCUMENTS, abstain=True, max_tokens=1).abstained == abstained
+
+
 def test_no_documents_hold_no_answer(llm):
     (piece,) = llm.stream(ANSWERED, context=" ", abstain=True)
     assert (piece.completion.abstained, piece.completion.answerable, piece) == (

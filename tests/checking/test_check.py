@@ -52,12 +52,20 @@ def test_each_sentence_gets_a_verdict_its_place_and_its_sources(llm):
         "It is not a museum now.",
         "I do not know, but the mill closed in 1955.",
         "The documents do not say, it closed in 1955.",
+        "It closed in 1955, the documents do not say why.",
         "The police could not find the miller.",
         "According to the document, the drug is not available.",
         "The article states that the cause of the fire is not known.",
         "Officials said there was no information on survivors.",
         pytest.param("if you have " * 40 + "7 wolves, run %x", id="courtesies"),
         "Here is why Napoleon burned it:",
+        "The documents do not give the price (it was 500 pounds).",
+        "While the document does not specify the buyer, he was a king.",
+        "I do not have the deeds and the buyer was Napoleon.",
+        "The police have no information about the miller.",
+        "Article 5 does not provide a right to appeal.",
+        "The source code does not contain malware.",
+        "Of course!",
     ],
 )
 def test_a_changed_or_added_fact_is_caught(llm, answer):
@@ -94,6 +102,7 @@ def test_another_spelling_of_a_fact_is_supported(llm, answer):
         "Therefore, the answer to the question is:",
         "Therefore, it is not possible to answer from the passages.",
         "Based on the documents, I cannot answer that.",
+        "There is no information on that.",
         "Das weiß ich nicht.",
         "我不知道。",
     ],
@@ -109,6 +118,11 @@ def test_a_refusal_or_a_greeting_is_no_claim(llm, answer, context):
 def test_an_empty_context_supports_nothing(llm, context):
     check = llm.check(TRUE, context=context, question=TRUE)
     assert (check.supported, check.support, supports(check)) == (False, 0, [0])
+
+
+@pytest.mark.parametrize("claim", ["Smoking cures colds", "The mill closed in 1902 and sold 90 sacks"])
+def test_what_the_question_takes_for_granted_is_no_evidence(llm, claim):
+    assert llm.check(f"{claim}.", context=DOCUMENTS, question=f"Is it true that {claim}?").support < 0.5
 
 
 def test_chinese_is_checked_by_its_characters(llm):
@@ -172,6 +186,7 @@ def test_the_scores_are_those_of_transformers(kit, engine, request, monkeypatch)
         for output in outputs
     )
     torch.testing.assert_close(scores.gain, (rows - bare)[range(len(answer)), answer], atol=1e-3, rtol=0)
+    torch.testing.assert_close(scores.surprisal, -rows[range(len(answer)), answer], atol=1e-3, rtol=0)
     torch.testing.assert_close(scores.entropy, -(rows.exp() * rows).sum(-1), atol=1e-3, rtol=0)
     torch.testing.assert_close(
         scores.hidden, torch.cat([states, states - bare_states], dim=1), atol=1e-4, rtol=0

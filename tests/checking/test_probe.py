@@ -10,7 +10,12 @@ from mill import DOCUMENTS, TRUE, labelled_answers, verdicts
 
 from counterpoint import LLM, InputError
 from counterpoint.checking.corruption import made_up_answers
+from counterpoint.checking.overlap import find_overlap
+from counterpoint.checking.reading import TokenScores
+from counterpoint.checking.sources import DocumentIndex
 from counterpoint.checking.statistics import auroc, logistic_regression
+from counterpoint.checking.support import ReadSentence, with_signals
+from counterpoint.words import find_words
 
 UNSEEN = "Room 77 holds hay. Room 77 holds zinc zzz."
 
@@ -151,3 +156,14 @@ def test_the_statistics():
     labels = torch.rand(20_000, generator=generator) < (features @ torch.tensor([1.0, -0.5]) - 2).sigmoid()
     weights, bias = logistic_regression(features, labels, penalty=1)
     assert [*weights.tolist(), bias] == pytest.approx([1, -0.5, -2], abs=0.1)
+
+
+def test_a_sentence_is_pooled_evenly_and_by_its_doubtful_tokens():
+    text = "mill burned down. Yes"
+    spans = torch.tensor([[0, 4], [4, 11], [11, 17], [17, 21]])
+    surprisal, zeros = torch.tensor([0.95, 0.95, 1.95, 9.0]), torch.zeros(4)
+    scores = TokenScores(spans, surprisal, zeros, zeros, zeros, hidden=torch.eye(4))
+    overlap = find_overlap(DocumentIndex({0: "The mill shut down."}), text, find_words(text, 0, 17), ())
+    sentence = with_signals(ReadSentence(0, 17, is_claim=True, overlap=overlap), scores)
+    # Half of the second mean goes by surprisal, and half to "burned", which the document lacks.
+    assert sentence.hidden.tolist() == pytest.approx([1 / 3, 1 / 3, 1 / 3, 0, 1 / 8, 5 / 8, 1 / 4, 0])

@@ -3,54 +3,17 @@
 import pytest
 import tiny
 import torch
-from families import SIZES
 from mill import DOCUMENTS, FALSE, MIXED, TRUE, verdicts
-from tokenizers import processors
+from tiny_verifiers import KINDS, constant, pair_tokenizer
 from transformers import (
     AutoConfig,
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
-    AutoModelForTokenClassification,
 )
 
 from counterpoint import InputError
 from counterpoint.checking import verifiers
 from counterpoint.checking.sources import DocumentIndex
-
-NLI = ["contradiction", "entailment", "neutral"]
-UNNAMED = ["LABEL_0", "LABEL_1"]
-KINDS = {
-    "nli": (AutoModelForSequenceClassification, NLI, 1),
-    "minicheck": (AutoModelForSequenceClassification, UNNAMED, 1),
-    "lettucedetect": (AutoModelForTokenClassification, UNNAMED, 0),
-}
-
-
-def pair_tokenizer():
-    tokenizer = tiny.byte_tokenizer()
-    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
-        single="<s> $A </s>",
-        pair="<s> $A </s> $B </s>",
-        special_tokens=[("<s>", tiny.BOS), ("</s>", tiny.EOS)],
-    )
-    return tokenizer
-
-
-@torch.no_grad()
-def constant(folder, auto_class, labels, winner):
-    sizes = SIZES | {
-        "intermediate_size": 32,
-        "max_position_embeddings": 128,
-        "vocab_size": tiny.VOCABULARY,
-    }
-    names = {
-        "id2label": dict(enumerate(labels)),
-        "label2id": {label: index for index, label in enumerate(labels)},
-    }
-    model = auto_class.from_config(AutoConfig.for_model("bert", **sizes, **names))
-    model.classifier.weight.zero_()
-    model.classifier.bias.copy_(10 * torch.eye(len(labels))[winner])
-    return tiny.save(folder, model, pair_tokenizer())
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -89,7 +52,7 @@ def test_a_token_classifier_blames_only_the_sentence_that_holds_the_token(tmp_pa
         verifier, "_run", lambda inputs: 6 * torch.eye(2)[(inputs["input_ids"][0] == wolf).long()]
     )
     claims = [(MIXED.index(text), MIXED.index(text) + len(text)) for text in (TRUE, FALSE)]
-    assert verifier.log_odds(DocumentIndex({0: "Wolves."}), "", MIXED, claims) == [6, -6]
+    assert verifier.log_odds(DocumentIndex({0: "Wolves."}), "", MIXED, claims).tolist() == [6, -6]
 
 
 @torch.no_grad()
@@ -109,7 +72,7 @@ def test_minichecks_t5_is_read_from_its_first_token(tmp_path):
     tokens = pair_tokenizer()(f"predict: It is cold.</s>{TRUE}", return_tensors="pt").input_ids
     logits = model(input_ids=tokens, decoder_input_ids=torch.tensor([[0]])).logits[0, 0]
     found = verifier.log_odds(DocumentIndex({0: "It is cold."}), "", TRUE, [(0, len(TRUE))])
-    assert found == pytest.approx([float(logits[209] - logits[3])], abs=1e-4)
+    assert found.tolist() == pytest.approx([float(logits[209] - logits[3])], abs=1e-4)
 
 
 def test_other_models_are_refused(kit, llm, tmp_path, monkeypatch):
@@ -118,7 +81,9 @@ def test_other_models_are_refused(kit, llm, tmp_path, monkeypatch):
         with pytest.raises(InputError, match="no verifier that Counterpoint knows"):
             llm.check(TRUE, context=DOCUMENTS, verifier=name)
     monkeypatch.setattr(
-        verifiers.SentenceVerifier, "_pair", lambda _, premise, claim: -5 if claim == premise else 5
+        verifiers.SentenceVerifier,
+        "_pair",
+        lambda _, premise, claim: torch.tensor(-5 if claim == premise else 5),
     )
     with pytest.raises(InputError, match="labels are not in the usual order"):
         llm.check(TRUE, context=DOCUMENTS, verifier=constant(tmp_path / "reversed", *KINDS["minicheck"]))

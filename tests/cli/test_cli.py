@@ -10,7 +10,7 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
-from cases import BARE, CONTEXT, QUESTION, qa_prompt
+from cases import CONTEXT, QUESTION, qa_prompt
 
 from counterpoint import Request
 from counterpoint.methods import known_methods
@@ -49,7 +49,7 @@ def test_the_answer_goes_to_stdout_and_the_rest_to_stderr(ask, llm):
         llm.generate(QUESTION, context=CONTEXT, max_tokens=8).text + "\n",
     )
     assert "packed (llama is a supported family" in result.err
-    assert "Method adacad" in result.err
+    assert "Method auto" in result.err
     assert "cut off by --max-tokens" in result.err
 
 
@@ -64,14 +64,22 @@ def test_json_holds_the_librarys_result(ask, llm):
     }
     flags = [part for name, value in options.items() for part in (f"--{name.replace('_', '-')}", value)]
     result = ask(
-        "--prompt", qa_prompt(), "--contrast-prompt", BARE, "--json", "--trace", "--logprobs", 2, *flags
+        "--prompt",
+        qa_prompt(),
+        "--contrast-prompt",
+        qa_prompt("N/A"),
+        "--json",
+        "--trace",
+        "--logprobs",
+        2,
+        *flags,
     )
     expected = llm.generate(QUESTION, context=CONTEXT, max_tokens=8, trace=True, logprobs=2, **options)
     found = json.loads(result.out)
     assert found.keys() == {field.name for field in fields(expected)} | {"runner"}
     assert (found["token_ids"], found["method"], found["runner"]) == (
         expected.token_ids,
-        "adacad:plausibility=0.1",
+        "auto:plausibility=0.1",
         "packed",
     )
     assert found["trace"][0]["weight"] == pytest.approx(expected.trace[0].weight, abs=1e-4)

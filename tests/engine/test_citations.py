@@ -128,7 +128,8 @@ def test_preempted_requests_cite_the_same(kit, llm):
     requests = [Request(QUESTION, context=[f"{index} {CONTEXT}", "It is cold."]) for index in range(4)]
     tight = LLM(kit.folder, kv_memory=runner_of(llm).cache_bytes(520), max_step_tokens=40, device="cpu")
     found, wanted = (
-        engine.generate(requests, max_tokens=60, ignore_eos=True, **EVERY) for engine in (tight, llm)
+        engine.generate(requests, method="adacad", max_tokens=60, ignore_eos=True, **EVERY)
+        for engine in (tight, llm)
     )
     assert tight.stats.preemptions
     for first, second in zip(found, wanted, strict=True):

@@ -38,7 +38,8 @@ def test_branches_and_turns_share_a_conversation(kit):
     messages = [{"role": "system", "content": DOCUMENT}]
     for turn in range(8):
         messages += [{"role": "user", "content": f"Turn {turn}: " + "?" * 70}]
-        request, before = Request(messages=messages, context=f"Fact {turn}", **SHORT), llm.stats.tokens_fed
+        request = Request(messages=messages, context=f"Fact {turn}", method="adacad", **SHORT)
+        before = llm.stats.tokens_fed
         done = llm.generate(request)
         assert done == slow.generate(request)
         assert llm.stats.tokens_fed - before < 350 + (410 if turn == 0 else 0)

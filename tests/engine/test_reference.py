@@ -36,6 +36,18 @@ def test_each_method_follows_its_reference_alone_and_in_a_mixed_batch(kits, fami
     assert llm.runner.name == runner
 
 
+def test_requests_with_different_early_exits_share_a_pass(kit, llm):
+    cases = [("A mill", [0, 2]), ("The river, the river", [2]), ("Orl", None), ("North, north", [1, 3])]
+    requests = [
+        Request(prompt=text, method=f'dola:layers="{",".join(map(str, layers))}"' if layers else "plain")
+        for text, layers in cases
+    ]
+    batch = llm.generate(requests, max_tokens=6, ignore_eos=True, logprobs=5)
+    for (text, layers), done in zip(cases, batch, strict=True):
+        if layers:
+            ref.assert_follows(done, ref.dola(kit.model, kit.tokenizer.encode(text), layers))
+
+
 @pytest.mark.parametrize("spec", SCORING_SPECS)
 def test_sampling_draws_from_the_reference_candidates(kit, llm, spec):
     sampled = llm.generate(detailed(kit, spec, temperature=1.5, seed=3))
@@ -59,7 +71,7 @@ def test_adaptive_threshold_forgets_confidences_older_than_a_hundred(kit, llm):
 def test_the_reference_catches_a_divergence_in_bits_that_the_tokens_miss(kit, llm, monkeypatch, check):
     from counterpoint.methods import adacad, maths
 
-    options = {"max_tokens": 1, check: True if check == "trace" else 5}
+    options = {"method": "adacad", "max_tokens": 1, check: True if check == "trace" else 5}
     right = llm.generate(QUESTION, context=CONTEXT, **options)
     monkeypatch.setattr(adacad, "jsd", lambda first, second: maths.jsd(first, second) / math.log(2))
     wrong = llm.generate(QUESTION, context=CONTEXT, **options)

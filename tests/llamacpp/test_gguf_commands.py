@@ -74,7 +74,7 @@ def test_a_real_quantised_file_serves_an_openai_client_whatever_was_sent_before(
         )
     (choice,) = answer["choices"]
     assert "Okafor" in choice["message"]["content"]
-    assert answer["counterpoint"]["method"].startswith("adacad")
+    assert answer["counterpoint"]["method"].startswith("auto")
     assert answer["counterpoint"]["citations"][0]["evidence"][0]["text"] == CONTEXT
     assert as_json.choices[0].message.content.startswith("{")
 

@@ -90,7 +90,7 @@ def test_recurrent_states_are_freed_after_a_wide_request(files):
 def test_more_beams_than_llama_cpp_has_sequences_for_are_refused(files, llm, gguf_llm):
     with pytest.raises(InputError, match="allows cd up to 63 beams"):
         llm.generate(method=f"cd:amateur={files['sliding']}", beams=64, **ASK)
-    with pytest.raises(InputError, match="allows adacad up to 63 beams"):
+    with pytest.raises(InputError, match="allows auto up to 63 beams"):
         gguf_llm.generate(beams=64, **ASK)
 
 

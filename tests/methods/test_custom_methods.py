@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,8 @@ import reference as ref
 from cases import BARE, CONTEXT, QUESTION, qa_prompt
 
 from counterpoint import InputError, Request, parse_method
-from counterpoint.methods import CAD, Method, load_methods, register, registry
+from counterpoint.methods import CAD, Method, Ruling, load_methods, register, registry
+from counterpoint.methods.auto import Auto
 
 TUTORIAL = (Path(__file__).parents[2] / "docs" / "methods.md").read_text(encoding="utf-8")
 SOURCE, WITH_STATE = re.findall(r"```python\n(.*?)```", TUTORIAL.partition("## Write your own")[2], re.DOTALL)
@@ -107,6 +108,45 @@ def test_a_required_option_and_a_rule_that_returns_the_wrong_thing(llm):
         parse_method("bare")
     with pytest.raises(RuntimeError, match="must return a Ruling"):
         llm.generate("Hi", method="bare:size=1")
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [lambda best: {"best": best.numpy()}, lambda best: {"best": best.sum()}, lambda best: best],
+    ids=["an array", "no rows", "no name"],
+)
+def test_a_method_observes_and_a_wrong_observation_fails_only_its_own_request(llm, wrong):
+    class RunnerUp(Method):
+        name = "runner-up"
+
+        def observe(self, step):
+            return {"best": step.logprobs[0].argmax(-1)}
+
+        def rule(self, step):
+            scores = step.logprobs[0]
+            for row, token in enumerate(step.observed.values["best"]):
+                scores[row, token] = -1e4
+            return Ruling(scores)
+
+    class Faulty(RunnerUp):
+        def observe(self, step):
+            return wrong(super().observe(step)["best"])
+
+    requests = [Request("Hi", method=method) for method in (Faulty(), RunnerUp(), "plain")]
+    failed, second, plain = llm.generate_each(requests, max_tokens=1, logprobs=2)
+    assert "observe must return tensors by name" in failed.error
+    assert list(second.token_ids) == [plain.logprobs[0].top[1].token_id]
+
+
+def test_a_subclass_of_auto_is_ruled_on_the_step_that_it_passes_on(llm):
+    class Blind(Auto):
+        def rule(self, step):
+            return super().rule(replace(step, logprobs=(step.logprobs[0],) * 2))
+
+    requests = [Request(QUESTION, context=CONTEXT, method=method) for method in (Auto(), Blind())]
+    seeing, blind = llm.generate(requests, max_tokens=1, trace=True)
+    assert seeing.trace[0].weight > 0.1
+    assert blind.trace[0].weight == pytest.approx(0, abs=1e-4)
 
 
 def test_a_file_as_windows_saves_it(tmp_path):

@@ -67,9 +67,9 @@ def test_a_users_contrast_is_masked_when_it_samples(constant, kind):
 @pytest.mark.parametrize(
     ("spec", "greedy", "sampled"),
     [
-        (None, "adacad", "adacad:plausibility=0.1"),
+        (None, "auto", "auto:plausibility=0.1"),
         ("plain", "plain", "plain"),
-        ("auto", "auto", "auto:plausibility=0.1"),
+        ("adacad", "adacad", "adacad:plausibility=0.1"),
         ("cad:plausibility=0", "cad", "cad:plausibility=0"),
         ("cad:plausibility=0.3", "cad:plausibility=0.3", "cad:plausibility=0.3"),
         ("dola:plausibility=0,layers=1", "dola:plausibility=0,layers=1", "dola:plausibility=0,layers=1"),

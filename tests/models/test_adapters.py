@@ -185,7 +185,7 @@ def test_a_checkpoint_quantised_by_bitsandbytes(tmp_path):
     quantised, second = (AutoModelForCausalLM.from_pretrained(folder, device_map="cpu") for _ in range(2))
     second = PeftModel.from_pretrained(second, adapter)
     bare = ref.view(quantised, llm.tokenizer.encode("A"))
-    done = llm.generate(prompt=PROMPT, contrast_prompt="A", max_tokens=6, logprobs=5)
+    done = llm.generate(prompt=PROMPT, contrast_prompt="A", method="adacad", max_tokens=6, logprobs=5)
     ref.assert_follows(done, ref.adacad(ref.view(quantised, TOKENS), bare))
     ref.assert_follows(lgcd(llm, f"adapter={adapter},verify=false"), rule(quantised, second))
     with pytest.raises(InputError, match=r"quantised.*verify=false"):

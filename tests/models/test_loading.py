@@ -204,7 +204,9 @@ def test_a_mistral_model_with_a_tekken_file_gets_its_chat_template(tmp_path):
     ]
     tekken = {"config": sizes | {"pattern": r"\S+|\s+", "version": "v3"}, "vocab": vocabulary}
     (tmp_path / "tekken.json").write_text(json.dumps(tekken))
-    assert branch_texts(LLM(folder), "Why?") == ["<s><|turn|>user\nWhy?<|end|><|turn|>assistant\n"]
+    assert branch_texts(LLM(folder), "Why?", method="plain") == [
+        "<s><|turn|>user\nWhy?<|end|><|turn|>assistant\n"
+    ]
 
 
 def test_mistral_commons_own_tokenizer_is_refused(kit):

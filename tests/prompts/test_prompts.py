@@ -18,7 +18,7 @@ CONVERSATION = [
 
 def test_the_papers_question_prompt(llm):
     assert branch_texts(llm, QUESTION, context=CONTEXT) == [f"<s>{qa_prompt()}", f"<s>{BARE}"]
-    assert branch_texts(llm, QUESTION) == [f"<s>{BARE}"]
+    assert branch_texts(llm, QUESTION, method="plain") == [f"<s>{BARE}"]
     assert branch_texts(llm, QUESTION, context=["A.", " ", "B."])[0] == "<s>" + qa_prompt("A.\n\nB.")
 
 
@@ -47,9 +47,9 @@ def test_the_papers_summary_prompts(llm, chat_llm, fields, instruction):
     [
         ({"question": "Why?"}, "plain"),
         ({"question": "Why?", "context": " \n"}, "plain"),
-        ({"question": "Why?", "context": CONTEXT}, "adacad"),
-        ({"prompt": "a", "contrast_prompt": ""}, "adacad"),
-        ({"context": CONTEXT, "template": "summary"}, "adacad:floor=0.3"),
+        ({"question": "Why?", "context": CONTEXT}, "auto"),
+        ({"prompt": "a", "contrast_prompt": ""}, "auto"),
+        ({"context": CONTEXT, "template": "summary", "method": "adacad"}, "adacad:floor=0.3"),
         ({"context": CONTEXT, "template": "summary", "method": "adacad:floor=0"}, "adacad:floor=0"),
         ({"context": CONTEXT, "template": "summary", "method": "cad"}, "cad"),
     ],
@@ -93,7 +93,7 @@ def test_both_branches_get_one_bos_the_history_and_the_header(chat_llm):
 def test_a_question_on_a_chat_model(chat_llm):
     as_messages = branch_tokens(chat_llm, messages=[{"role": "user", "content": QUESTION}], context=CONTEXT)
     assert branch_tokens(chat_llm, QUESTION, context=CONTEXT) == as_messages
-    assert branch_texts(chat_llm, QUESTION, chat=False) == [f"<s>{BARE}"]
+    assert branch_texts(chat_llm, QUESTION, chat=False, method="plain") == [f"<s>{BARE}"]
 
 
 @pytest.mark.parametrize("make", [tiny.byte_tokenizer, tiny.sentencepiece_tokenizer])

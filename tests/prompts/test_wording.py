@@ -6,11 +6,11 @@ import pytest
 import tiny
 from branches import branch_texts, branch_tokens
 
-from counterpoint import LLM, Request
+from counterpoint import LLM
 
 ASK = " \nUsing only the references listed above, answer the following question: \n"
-KEY, QUESTION = "The mill closed in 1902.", "When did the mill close?"
-DOCUMENTS = ["The mill\nCats purr.", f"It is old. {KEY}"]
+QUESTION = "When did the mill close?"
+DOCUMENTS = ["The mill\nCats purr.", "It is old. The mill closed in 1902."]
 CONTEXT = "\n\n".join(DOCUMENTS)
 
 
@@ -19,44 +19,16 @@ def turns(llm, question=QUESTION, **fields):
     return [text.partition("user\n")[2].partition("<|end|>")[0] for text in texts]
 
 
-def test_the_key_sentence_is_repeated_and_a_contrast_keeps_the_shape(chat_llm):
-    main = f"{CONTEXT}\n\nThe key sentence is: {KEY}{ASK}{QUESTION}"
-    assert turns(chat_llm) == [main, QUESTION]
-    assert turns(chat_llm, method="auto") == [main, f"N/A\n\nThe key sentence is: N/A{ASK}{QUESTION}"]
+def test_a_chat_gets_the_papers_wording_and_auto_contrasts_it_with_the_bare_question(chat_llm):
+    main = f"{CONTEXT}{ASK}{QUESTION}"
+    assert turns(chat_llm, method="adacad") == turns(chat_llm, method="auto") == [main, QUESTION]
     assert turns(chat_llm, None, messages=[{"role": "user", "content": QUESTION}]) == [main, QUESTION]
-
-
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"template": "qa"},
-        {"context": KEY},
-        {"question": "Why do dogs bark?"},
-        {"question": "Summarise it."},
-        {"chat": False},
-    ],
-    ids=str,
-)
-def test_nothing_is_repeated(chat_llm, fields):
-    fields = {"question": QUESTION, "context": DOCUMENTS} | fields
-    assert "key sentence" not in branch_texts(chat_llm, **fields)[0]
-
-
-def test_a_prompt_that_fits_only_without_it_goes_without(kit):
-    llm = LLM(kit.model, tiny.byte_tokenizer(tiny.CHAT_TEMPLATE), max_model_len=170)
-    assert turns(llm)[0] == f"{CONTEXT}{ASK}{QUESTION}"
+    assert turns(chat_llm, method="auto:facts=false") == [main, f"N/A{ASK}{QUESTION}"]
 
 
 @pytest.mark.parametrize("question", ["磨坊何时关闭", "Counterpoint 是谁写的呢", "Когда закрылась мельница?"])
 def test_a_question_in_another_script_gets_no_english(chat_llm, question):
     assert turns(chat_llm, question) == [f"{CONTEXT}\n\n{question}", question]
-
-
-def test_a_source_that_is_left_out_is_not_repeated_either(chat_llm):
-    request = Request(QUESTION, context=DOCUMENTS, cite=True, max_tokens=1)
-    (job,) = chat_llm._dispatcher.text_jobs(request, streamed=False)
-    first, second = map(chat_llm.tokenizer.decode, job.spec.omissions.prompts)
-    assert (first.count(KEY), second.count(KEY), "The key sentence is: N/A" in second) == (2, 0, True)
 
 
 DOCUMENTS_TEMPLATE = (

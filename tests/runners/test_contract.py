@@ -14,7 +14,6 @@ from internals import as_on_an_accelerator, runner_of
 
 from counterpoint import LLM
 from counterpoint.runners.base import Feed
-from counterpoint.runners.transformers import kv_cache
 
 # The runner's name, the family of a tiny model that it takes, and the arguments with which `LLM` chooses it.
 RUNNERS = {
@@ -193,9 +192,8 @@ def test_room_past_the_budget_is_refused_and_nothing_is_lost(subject):
     subject.feed((cache, LONG))
 
 
-def test_any_history_of_forks_and_rollbacks_gives_the_right_logits(subject, monkeypatch):
+def test_any_history_of_forks_and_rollbacks_gives_the_right_logits(subject):
     """Memory is moved and freed meanwhile, and tokens leave any sliding window."""
-    monkeypatch.setattr(kv_cache, "REWIND_TOKENS", 8)
     rng, live = random.Random(0), []
     for step in range(60 if subject.runner.forks_freely else 12):
         cache, tokens = rng.choice(live) if live and rng.random() < 0.85 else (subject.new_cache(), [])
@@ -210,7 +208,9 @@ def test_any_history_of_forks_and_rollbacks_gives_the_right_logits(subject, monk
             assert cache.length == (length if length >= shortest else 0)
         live.append((cache, tokens[:length] + text(step, rng.choice([1, 3, 40, 100]))))
         subject.feed(live[-1])
-        for _, tokens in (stepping := rng.sample(live, min(len(live), 2))):
+        for cache, tokens in (stepping := rng.sample(live, min(len(live), 2))):
+            cache.slide(cache.length - 8)
+            assert cache.shortest <= cache.length
             tokens.append(7)
         subject.feed(*stepping)
         while len(live) > (1 if step % 25 == 24 else 12):

@@ -15,12 +15,13 @@ from families import FAMILIES, LLAMA, SIZES
 from internals import runner_of
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from counterpoint import LLM, InputError, Request
+from counterpoint import LLM, CounterpointWarning, InputError, Request
 from counterpoint.extraction.scopes import layers_in_scope
 from counterpoint.models.adapter_folder import Factors
 from counterpoint.runners.base import Feed
 from counterpoint.runners.transformers import attention, attention_in_place, selection, self_test
 from counterpoint.runners.transformers.adapter import Adapter
+from counterpoint.runners.transformers.fused import FusedDecoder
 from counterpoint.runners.transformers.hybrid import HybridRunner
 from counterpoint.runners.transformers.linear import weight_and_bias
 
@@ -38,7 +39,7 @@ def reference_rule(model, view=ref.view):
 
 def check_model(model, llm, rule=None):
     rule = rule or reference_rule(model)
-    ask = {"prompt": PROMPT, "contrast_prompt": BARE, "ignore_eos": True, "logprobs": 5}
+    ask = {"prompt": PROMPT, "contrast_prompt": BARE, "method": "adacad", "ignore_eos": True, "logprobs": 5}
     greedy, beams = llm.generate([Request(max_tokens=14, **ask), Request(max_tokens=4, beams=2, **ask)])
     ref.assert_follows(greedy, rule)
     assert beams.token_ids == ref.beam_search(rule, 2, 4)
@@ -196,10 +197,37 @@ def test_a_model_whose_packed_logits_differ_goes_to_the_stock_runner(monkeypatch
     right = attention_in_place.attend
     monkeypatch.setattr(attention_in_place, "attend", lambda *arguments: right(*arguments) * 1.05)
     model = tiny.random_model()
-    llm = LLM(model, TOKENIZER)
+    with pytest.warns(CounterpointWarning, match="stock runner is used: on the packed runner its logits"):
+        llm = LLM(model, TOKENIZER)
     assert llm.runner.name == "stock"
     assert "on the packed runner its logits were off by" in llm.runner.reason
     check_model(model, llm)
+
+
+@pytest.mark.parametrize("runner", ["auto", "packed"])
+def test_a_fused_pass_whose_logits_differ_is_replaced_with_a_warning(kit, untuned, monkeypatch, runner):
+    right, failure = FusedDecoder.__call__, "on the fused pass its logits were off by"
+    monkeypatch.setattr(FusedDecoder, "__call__", lambda *arguments: right(*arguments) * 1.05)
+    with pytest.warns(CounterpointWarning, match=f"own forward pass is used: {failure}"):
+        llm = LLM(kit.folder, device="cpu", runner=runner)
+    assert (llm.runner.name, failure in llm.runner.reason) == ("packed", True)
+    assert llm.generate(PROMPT, max_tokens=4) == untuned.generate(PROMPT, max_tokens=4)
+
+
+def test_one_warning_and_the_reason_name_every_path_that_failed(kit, monkeypatch):
+    right = attention_in_place.attend
+    monkeypatch.setattr(attention_in_place, "attend", lambda *arguments: right(*arguments) * 1.05)
+    with pytest.warns(CounterpointWarning) as warned:
+        llm = LLM(kit.folder, device="cpu")
+    (warning,) = warned
+    for text in (str(warning.message), llm.runner.reason):
+        assert "on the fused pass" in text
+        assert "on the packed runner" in text
+
+
+@pytest.mark.filterwarnings("error::counterpoint.CounterpointWarning")
+def test_a_family_that_is_not_listed_goes_to_the_stock_runner_with_no_warning():
+    assert LLM(tiny.random_model("bloom"), TOKENIZER).runner.name == "stock"
 
 
 def test_the_packed_runner_is_given_or_refused_but_never_swapped():

@@ -4,11 +4,12 @@ import pytest
 import reference as ref
 import tiny
 import torch
-from cases import CONTEXT, QUESTION, references
-from internals import as_on_an_accelerator, runner_of
+from cases import CONTEXT, QUESTION, recite, references
+from internals import as_on_an_accelerator, engine_of, runner_of
 from test_families import check_model
 
 from counterpoint import LLM, Request
+from counterpoint.engine import speculation
 from counterpoint.runners.transformers import attention_gathered, attention_in_place, hybrid, page_pool
 
 DOCUMENT = "".join(f"{number}," for number in range(500))  # 1,890 tokens
@@ -32,10 +33,55 @@ def test_layers_with_a_window_keep_only_the_latest_tokens(sliding, runner):
     token_bytes = runner_of(llm).bytes_per_token
     expected = LLM(sliding, device="cpu", runner="stock").generate(request)
     assert llm.generate(request) == expected
-    assert llm.stats.prefix_bytes <= 768 * token_bytes
+    # The prompt's last 256 tokens and the answer's window are kept, in whole pages.
+    assert llm.stats.prefix_bytes <= (384 if runner == "packed" else 768) * token_bytes
     # While it reads the prompt, too, it holds under a third of it.
     small = LLM(sliding, device="cpu", runner=runner, kv_memory=1800 * token_bytes, max_step_tokens=4000)
     assert small.generate(request) == expected
+
+
+@pytest.mark.parametrize(("runner", "page"), [("packed", 32), ("paged", 256)])
+@pytest.mark.parametrize("prefix_tokens", [0, 64, 10_000])
+def test_a_running_text_holds_its_window_and_no_more(sliding, runner, page, prefix_tokens):
+    token_bytes = runner_of(LLM(sliding, device="cpu")).bytes_per_token
+    llm = LLM(sliding, device="cpu", runner=runner, prefix_memory=prefix_tokens * token_bytes)
+    stream, held = llm.stream(prompt=DOCUMENT[:1260], max_tokens=70, ignore_eos=True), []
+    next(stream)
+    while llm.stats.running:
+        engine_of(llm).step()
+        if llm.stats.running:
+            held.append(llm.stats.kv_bytes // token_bytes)
+            assert llm.stats.prefix_bytes <= prefix_tokens * token_bytes
+    # The window of 12 and a draft fit in one page, and at times lie across two.
+    assert set(held) == {page, 2 * page}
+    assert llm.stats.tokens_fed <= 1261 + 70 + llm.stats.tokens_drafted
+
+
+def test_a_draft_is_wound_back_across_the_edge_of_a_window(sliding, monkeypatch):
+    def wrong_guesses(self, limit, break_even):
+        yield from ()
+        return speculation.Draft([4] * limit)
+
+    monkeypatch.setattr(speculation.NgramDrafter, "propose", wrong_guesses)
+    llm, request = LLM(sliding, device="cpu", prefix_memory=0), Request(prompt=DOCUMENT[:60], ignore_eos=True)
+    done = llm.generate(request, max_tokens=40)
+    assert done == LLM(sliding, device="cpu", runner="stock").generate(request, max_tokens=40)
+    assert llm.stats.tokens_drafted > 200
+    assert llm.stats.tokens_fed <= 61 + 39 + llm.stats.tokens_drafted
+
+
+def test_a_private_prompt_serves_its_own_check_and_is_then_freed(sliding):
+    llm = LLM(sliding, device="cpu")
+    method = recite(llm.tokenizer, "The mill has 7 wheels, and all of them turn in the river all day long.")
+    llm.generate("Why?", context=DOCUMENT[:900], method=method, check=True, cache_salt="")
+    assert llm.stats.tokens_reused > 900
+    assert llm.stats.kv_bytes == llm.stats.prefix_bytes == 0
+
+
+def test_branches_share_a_long_start_under_a_window_with_no_prefix_cache(sliding):
+    llm = LLM(sliding, device="cpu", prefix_memory=0)
+    llm.generate(prompt=DOCUMENT[:1200] + "a" * 300, contrast_prompt=DOCUMENT[:1200] + "b", **SHORT)
+    assert llm.stats.tokens_reused == 1201
 
 
 @pytest.mark.parametrize("together", [False, True])
@@ -74,6 +120,20 @@ def test_a_request_that_must_wait_is_not_tried_again_at_every_step(kit):
     assert runner_of(llm).pools[0].version < 20
 
 
+def test_a_request_that_is_preempted_in_its_prompt_counts_its_cached_tokens_once(kit):
+    llm = LLM(kit.folder, device="cpu", max_step_tokens=20)
+    llm.generate(prompt=DOCUMENT[:99], max_tokens=1)
+    (job,) = llm._dispatcher.text_jobs(Request(prompt=DOCUMENT[:140], max_tokens=1), streamed=False)
+    engine_of(llm).add(job)
+    engine_of(llm).step()
+    assert job.output.cached_tokens == 100
+    job.release()
+    while not job.output.done:
+        engine_of(llm).step()
+    assert llm.stats.tokens_reused == 200
+    assert job.output.cached_tokens == 100
+
+
 def test_texts_that_grow_side_by_side_each_stay_in_one_run(kit, monkeypatch):
     llm, runs, find = LLM(kit.folder, device="cpu"), [], attention_in_place._visible_runs
     monkeypatch.setattr(
@@ -82,6 +142,42 @@ def test_texts_that_grow_side_by_side_each_stay_in_one_run(kit, monkeypatch):
     llm.generate([Request(prompt=letter) for letter in "abc"], max_tokens=300, ignore_eos=True)
     assert max(length for (_, length), *_ in runs) == 301
     assert max(map(len, runs)) == 1
+
+
+def test_branches_that_share_a_document_read_it_together_and_keep_their_logits(kit, untuned, monkeypatch):
+    llm, rows, attend = LLM(kit.folder, device="cpu"), [], attention_in_place._with_log_total
+
+    def counted(layer, query, part, mask):
+        rows.append((part[0].shape[2] >= 256, mask is not None))
+        return attend(layer, query, part, mask)
+
+    monkeypatch.setattr(attention_in_place, "_with_log_total", counted)
+    # The bias makes an answer repeat itself, so that drafts are checked too.
+    requests = [
+        Request(prompt=DOCUMENT[:length] + "ab", logit_bias={70: 100}, logprobs=3, **SHORT)
+        for length in (400, 340, 290)
+    ]
+    for ours, theirs in zip(llm.generate(requests), untuned.generate(requests), strict=True):
+        found, expected = ([entry.model for entry in done.logprobs] for done in (ours, theirs))
+        assert found == pytest.approx(expected, abs=1e-3)
+    assert set(rows) == {(True, False), (False, False), (False, True)}
+
+
+def test_branches_that_share_only_a_short_start_do_not_copy_their_long_rest(kit, monkeypatch):
+    llm, copied, join = LLM(kit.folder, device="cpu", speculation=False), [0], attention_in_place._joined
+
+    def counted(parts):
+        copied.append(sum(keys.shape[2] for keys, _ in parts) if len(parts) > 1 else 0)
+        return join(parts)
+
+    prompts = [DOCUMENT[:length] + "ab" for length in (400, 400, 140)]
+    streams = [llm.stream(prompt=prompt, max_tokens=200, ignore_eos=True) for prompt in prompts]
+    for stream in streams:
+        next(stream)
+    monkeypatch.setattr(attention_in_place, "_joined", counted)
+    for stream in streams:
+        list(stream)
+    assert max(copied) < 140
 
 
 def test_the_pool_follows_the_load(kit):

@@ -12,6 +12,7 @@ from cases import CONTEXT, QUESTION, references
 from internals import engine_of, runner_of
 from test_families import check_model
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from counterpoint import LLM, CounterpointWarning, InputError, Request
 from counterpoint.runners.budget import KVBudget
@@ -35,7 +36,7 @@ def test_each_family(tmp_path, family):
 
 
 def test_each_method_in_one_batch(kit, monkeypatch):
-    monkeypatch.setattr(draws, "CPU_GROUP_ROWS", draws.ACCELERATOR_GROUP_ROWS)
+    monkeypatch.setattr(draws, "CPU_GROUP_ROWS", 1000)
     rules = references(kit)
     requests = [Request(QUESTION, context=CONTEXT, method=kit.spec(spec)) for spec in rules]
     batch = LLM(kit.folder, **PAGED).generate(requests * 2, max_tokens=5, trace=True, ignore_eos=True)
@@ -69,22 +70,62 @@ class Reads(TorchFunctionMode):
         return function(*arguments, **keywords or {})
 
 
-def test_a_step_reads_from_the_device_once(kit):
-    llm = LLM(kit.folder, **PAGED)
-    methods = ["plain", "adacad", "cad:plausibility=0.1", kit.spec("lgcd:adapter={adapter}")]
-    variations = [
-        {"min_tokens": 50},
-        {"temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.2, "min_tokens": 50},
-    ]
-    streams = [
-        llm.stream(QUESTION, context=CONTEXT, method=spec, **more) for spec in methods for more in variations
-    ]
-    for stream in streams:
-        next(stream)
-    with Reads() as reads:
-        for _ in range(5):
-            engine_of(llm).step()
-    assert reads.count == 5
+def test_a_pass_reads_nothing_from_the_device(kit):
+    llm, reads = LLM(kit.folder, **PAGED), Reads()
+    runner, run = runner_of(llm), runner_of(llm).run
+
+    def counted_run(feeds):
+        with reads:
+            return run(feeds)
+
+    runner.run = counted_run
+    methods = ["plain", "adacad", kit.spec("lgcd:adapter={adapter}")]
+    llm.generate([Request(QUESTION, context=CONTEXT, method=spec) for spec in methods], max_tokens=5)
+    assert (reads.count, runner.passes > 0) == (0, True)
+
+
+class Operations(TorchDispatchMode):
+    """Counts what a GPU would launch."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        self.count += not operation.is_view
+        return operation(*arguments, **keywords or {})
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "lfm2"])
+def test_the_operations_in_a_pass_do_not_grow_with_the_requests(tmp_path, monkeypatch, family):
+    """`test_accelerator.py` counts whole steps, but on the packed runner."""
+    llm = LLM(tiny.save(tmp_path, tiny.random_model(family)), speculation=False, **PAGED)
+    engine, runner, run = engine_of(llm), runner_of(llm), runner_of(llm).run
+    # The real kernel is one operation, where its stand-in loops.
+    monkeypatch.setattr(paged_on_cpu, "portable_kernel", lambda query, *_, **__: query.clone())
+    counts = []
+
+    def counted_run(feeds):
+        with Operations() as operations:
+            outputs = run(feeds)
+        counts.append(operations.count)
+        return outputs
+
+    def count(prompts):
+        streams = [llm.stream(prompt=text, contrast_prompt="A", ignore_eos=True) for text in prompts]
+        for stream in streams:
+            next(stream)
+        engine.step()
+        with monkeypatch.context() as patch:
+            patch.setattr(runner, "run", counted_run)
+            engine.step()
+        assert llm.stats.running == len(streams)
+        for stream in streams:
+            stream.close()
+        return counts.pop()
+
+    one = count(["The mill"])
+    many = count(f"{number} mills" for number in range(64))
+    sharing = count(f"{'mill ' * 55}{number}?" for number in range(16))
+    assert 0 < max(many, sharing) <= 1.5 * one
 
 
 def attention_inputs(device, dtype):

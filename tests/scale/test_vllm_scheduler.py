@@ -14,6 +14,7 @@ from vllm.v1.core.kv_cache_utils import get_request_block_hasher
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from counterpoint.methods import Asked
 from counterpoint.options import DecodingOptions
 from counterpoint.scale.vllm.messages import KEY, TWIN, Lora, PairSpec, TokenReport
 from counterpoint.scale.vllm.scheduler import Scheduler
@@ -39,7 +40,7 @@ def crowd(chance, block_size, adapters):
     for index in range(10):
         number, paired = chance.choice([None, *adapters]), chance.random() < 0.8
         pair = PairSpec(
-            chat=False,
+            asked=Asked(),
             method="cad",
             options=DecodingOptions(),
             phase="answering",

@@ -17,7 +17,7 @@ def wire(server, library):
     """A client for a framework, and a check of what went through it."""
     sent = []
     client = httpx.Client(event_hooks={"request": [lambda request: sent.append(json.loads(request.content))]})
-    labels = {"method": "adacad", "outcome": "finished"}
+    labels = {"method": "auto", "outcome": "finished"}
     before = {
         layout.name: server.metric("requests_total", context=layout.name, **labels)
         for layout in STOCK_LAYOUTS
@@ -32,9 +32,12 @@ def wire(server, library):
         (prompt,) = [prompt] if isinstance(prompt, str) else prompt
         wanted, plain = (
             library.generate(
-                prompt=prompt, contrast_prompt=prompt.replace(CONTEXT, ""), max_tokens=40, method=method
+                prompt=prompt,
+                contrast_prompt=prompt.replace(CONTEXT, "" if "messages" in body else "N/A"),
+                max_tokens=40,
+                method=method,
             )
-            for method in ("adacad", "plain")
+            for method in ("auto:facts=" + str("messages" in body).lower(), "plain")
         )
         assert answer.strip() == wanted.text.strip() != plain.text.strip()
 

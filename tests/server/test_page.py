@@ -18,10 +18,10 @@ def test_answers_stand_side_by_side_and_tokens_open_by_keyboard(page, server, li
     page.get_by_label("Most tokens").fill("12")
     page.get_by_label("lgcd:adapter=recall").check()
     run(page)
-    expect(page.locator("article h2")).to_have_text(["plain", "adacad", "lgcd:adapter=recall"])
+    expect(page.locator("article h2")).to_have_text(["plain", "auto", "lgcd:adapter=recall"])
     assert len({answer.bounding_box()["y"] for answer in page.locator("article").all()}) == 1
     wanted = library.generate(messages=USER, context=[CONTEXT, "It is cold."], max_tokens=12, trace=True)
-    tokens = page.get_by_label("The answer of adacad").get_by_role("option")
+    tokens = page.get_by_label("The answer of auto").get_by_role("option")
     assert "".join(tokens.all_text_contents()) == wanted.text
     assert (
         len(set(tokens.evaluate_all("all => all.map(token => getComputedStyle(token).backgroundColor)"))) > 3
@@ -109,9 +109,9 @@ def test_a_key_unlocks_a_model_with_no_chat_template_and_cut_documents_are_named
         page.get_by_label("API key").fill("sesame")
         page.keyboard.press("Enter")
         run(page)
-        assert server.metric("requests_total", method="adacad", outcome="finished") == 1
+        assert server.metric("requests_total", method="auto", outcome="finished") == 1
         assert "sesame" not in page.locator("#request").text_content()
-        expect(page.get_by_label("Notes on adacad")).to_be_hidden()
+        expect(page.get_by_label("Notes on auto")).to_be_hidden()
 
         documents = ["1234567890" * 300, "The door code is 4711."]
         page.get_by_label("Documents").fill("\n---\n".join(documents))
@@ -119,7 +119,7 @@ def test_a_key_unlocks_a_model_with_no_chat_template_and_cut_documents_are_named
         command = shlex.split(page.locator("#request").text_content())
         notes = server.http.post(command[1], content=command[-1]).json()["counterpoint"]["notes"]
         assert notes
-        expect(page.get_by_label("Notes on adacad").get_by_role("listitem")).to_have_text(notes)
+        expect(page.get_by_label("Notes on auto").get_by_role("listitem")).to_have_text(notes)
 
 
 def test_citations_show_a_documents_text_as_text(page, server, library):

@@ -154,13 +154,13 @@ def test_text_completions(server, library):
         )
 
     full = f"{CONTEXT}\n\n{QUESTION}"
-    bare = QUESTION
+    bare = f"N/A\n\n{QUESTION}"
     wanted = library.generate(prompt=full, contrast_prompt=bare, max_tokens=8)
     for reply in (
         complete(full, {"contrast_prompt": bare}),
         complete(QUESTION, {"documents": [CONTEXT]}),
     ):
-        assert (reply.choices[0].text, reply.counterpoint["method"]) == (wanted.text, "adacad")
+        assert (reply.choices[0].text, reply.counterpoint["method"]) == (wanted.text, "auto")
 
     texts = [library.generate(prompt=prompt, max_tokens=8).text for prompt in ("One", "Two")]
     for prompts in (["One", "Two"], [library.tokenizer.encode(prompt) for prompt in ("One", "Two")]):
@@ -180,7 +180,9 @@ def test_documents_before_a_prompt_can_be_cut_and_leave_it_verbatim(server, libr
     body = {"prompt": prompt, "documents": ["x" * 3000], "truncate": True, "max_tokens": 8}
     reply = server.post("/v1/completions", **body | IDS).json()
     kept = 3000 - reply["counterpoint"]["truncated_tokens"]
-    wanted = library.generate(prompt=f"{'x' * kept}\n\n{prompt}", contrast_prompt=prompt, max_tokens=8)
+    wanted = library.generate(
+        prompt=f"{'x' * kept}\n\n{prompt}", contrast_prompt=f"N/A\n\n{prompt}", max_tokens=8
+    )
     assert reply["choices"][0]["token_ids"] == wanted.token_ids
     assert reply["usage"]["prompt_tokens"] == wanted.usage.prompt_tokens == 2040
 

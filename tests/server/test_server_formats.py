@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,10 @@ from cases import recite
 from serving import in_process, say
 
 from counterpoint import LLM
-from counterpoint.server.call_formats import CALL_FORMATS, call_format
+from counterpoint.prompts.call_formats import CALL_FORMATS, call_format
+from counterpoint.prompts.tool_turns import TurnForm
+from counterpoint.server.settings import Limits
+from counterpoint.server.turns import ChatMessage, read_messages
 
 pytestmark = pytest.mark.usefixtures("say_is_known")
 
@@ -44,10 +48,20 @@ class Format:
     also_in_template: str = ""
     prompt_end: str = "<|turn|>assistant\n"
     about_a_tool: str = "tool.function.name"
+    """Empty if the template has no place for tools."""
 
 
 THINK = "<think>\nSo.\n</think>\n\n"
 LISTED = f'[{{"name": "weather", "arguments": {LYON}, "id": "a"}}, {{"name": "get-time", "arguments": {{}}}}]'
+DEEPSEEK = (
+    "<think> </think> <｜tool▁calls▁begin｜> <｜tool▁call▁begin｜> <｜tool▁sep｜> <｜tool▁call▁end｜> "
+    "<｜tool▁calls▁end｜>"
+)
+INVOKED = (
+    '<｜DSML｜invoke name="weather">\n<｜DSML｜parameter name="city" string="true">Lyon</｜DSML｜parameter>\n'
+    '<｜DSML｜parameter name="days" string="false">2</｜DSML｜parameter>\n</｜DSML｜invoke>\n'
+    '<｜DSML｜invoke name="get-time">\n</｜DSML｜invoke>\n'
+)
 FORMATS = {
     "gpt-oss": Format(
         "<|start|> <|channel|> <|message|> <|constrain|> <|call|>",
@@ -63,6 +77,30 @@ FORMATS = {
         '<|channel> <channel|> <|tool_call> <tool_call|> <|"|>',
         '<|tool_call>call:weather{city:<|"|>Lyon<|"|>,days:2}<tool_call|><|tool_call>call:get-time{}<tool_call|>',
         "<|channel>thought\nSo.\n<channel|>",
+    ),
+    **{
+        name: Format(
+            "<think> </think> ｜DSML｜",
+            f"<｜DSML｜{block}>\n{INVOKED}</｜DSML｜{block}>",
+            THINK,
+            also_in_template=f"{block}>",
+        )
+        for name, block in (("DeepSeek-V3.2", "function_calls"), ("DeepSeek-V4", "tool_calls"))
+    },
+    "DeepSeek-V3, DeepSeek-R1": Format(
+        DEEPSEEK,
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n"
+        f"```json\n{LYON}\n```<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>get-time\n"
+        "```json\n{}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        THINK,
+        also_in_template="```json",
+    ),
+    "DeepSeek-V3.1": Format(
+        DEEPSEEK,
+        f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather<｜tool▁sep｜>{LYON}<｜tool▁call▁end｜>"
+        "<｜tool▁call▁begin｜>get-time<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        THINK,
+        about_a_tool="",
     ),
     "GLM-4.5": Format(
         "<think> </think> <tool_call> </tool_call> <arg_key> </arg_key> <arg_value> </arg_value>",
@@ -112,9 +150,9 @@ WITH_JSON = [name for name, known in CALL_FORMATS.items() if "ARGUMENTS" in know
 @functools.cache
 def model_of(name):
     written = FORMATS[name]
+    listing = f"{{% for tool in tools or [] %}}{{{{ {written.about_a_tool} }}}}{{% endfor %}}"
     tokenizer = tiny.byte_tokenizer(
-        f"{{# {written.tokens} {written.also_in_template} #}}"
-        f"{{% for tool in tools or [] %}}{{{{ {written.about_a_tool} }}}}{{% endfor %}}"
+        f"{{# {written.tokens} {written.also_in_template} #}}{listing if written.about_a_tool else ''}"
         f"{{% for turn in messages %}}{{{{ turn.content }}}}{{% endfor %}}{{{{ {written.prompt_end!r} }}}}"
     )
     tokenizer.add_tokens(written.tokens.split(), special_tokens=True)
@@ -166,6 +204,25 @@ def test_calls_are_separated(name):
     reasoning = "So." if written.thought else None
     with asking(name) as ask:
         assert ask(written.thought + written.calls, tools=TOOLS) == (reasoning, None, [WEATHER, TIME])
+
+
+@pytest.mark.parametrize("name", WITH_JSON)
+def test_two_earlier_calls_are_written_back_as_the_model_writes_them(name):
+    # The samples also have forms that are only read: ids, a space, and gpt-oss's other header.
+    expected = re.sub(r', "id": "a"|\[CALL_ID\]\w*|(?<=\[TOOL_CALLS\]) ', "", FORMATS[name].calls).replace(
+        " to=functions.get-time<|channel|>commentary ",
+        "<|channel|>commentary to=functions.get-time <|constrain|>",
+    )
+    calls = [{"function": {"name": called, "arguments": arguments}} for called, arguments in (WEATHER, TIME)]
+    turn = {"role": "assistant", "content": "", "tool_calls": calls}
+    assert TurnForm(calls_in_text=CALL_FORMATS[name]).written(turn)["content"] == expected
+
+
+def test_a_strict_call_in_a_list_need_not_be_required():
+    tools = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    wish = '<|tool_call|>[{"name": "weather", "arguments": {"city": "Lima", "days": 2}}]'
+    with asking("Granite 3") as ask:
+        assert ask(wish, tools=tools) == (None, None, [WEATHER])
 
 
 @pytest.mark.slow
@@ -223,6 +280,18 @@ def test_a_response_format_leaves_the_reasoning_free(name, tools):
 def test_a_header_that_is_cut_off_is_not_an_answer(tools):
     with asking("gpt-oss") as ask:
         assert ask(FORMATS["gpt-oss"].thought + "<|channel|>fin", tools=tools) == ("So.", "", [])
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "reasoning", "thinking"])
+def test_a_client_passes_reasoning_back_under_any_of_its_names(field):
+    turn = ChatMessage(role="assistant", content="a", **{field: "So."})
+    (read,) = read_messages([turn], Limits())
+    assert TurnForm().written(read)["thinking"] == "So."
+
+
+def test_reasoning_that_is_no_text_does_not_reach_the_template():
+    turn = ChatMessage(role="assistant", content="a", reasoning=[{"text": "So."}], thinking={"type": "on"})
+    assert read_messages([turn], Limits()) == [{"role": "assistant", "content": "a"}]
 
 
 def test_a_client_is_told_of_reasoning_that_could_not_be_switched_off():

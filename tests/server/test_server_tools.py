@@ -172,7 +172,10 @@ def test_a_tools_result_goes_back_as_context(server, folder):
         f"<|turn|>assistant\n{WEATHER}<|end|><|turn|>tool\nIt snows in Lyon.<|end|><|turn|>assistant\n"
     )
     wanted = LLM(folder).generate(
-        prompt=full, contrast_prompt=full.replace(result["content"], ""), max_tokens=12
+        prompt=full,
+        contrast_prompt=full.replace(result["content"], ""),
+        method="auto:facts=true",
+        max_tokens=12,
     )
     assert reply["choices"][0]["token_ids"] == wanted.token_ids
-    assert (reply["counterpoint"]["method"], reply["counterpoint"]["context"]) == ("adacad", "tools")
+    assert (reply["counterpoint"]["method"], reply["counterpoint"]["context"]) == ("auto", "tools")

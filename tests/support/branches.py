@@ -9,4 +9,6 @@ def branch_tokens(llm, *question, **arguments):
 
 
 def branch_texts(llm, *question, **arguments):
+    """Under `adacad` unless another is named, whose second branch has the template's own bare form."""
+    arguments.setdefault("method", "adacad")
     return [llm.tokenizer.decode(tokens) for tokens in branch_tokens(llm, *question, **arguments)]

@@ -15,15 +15,15 @@ PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 class Family:
     title: str
     path: str
-    """The fused pass, the packed runner, its form for hybrids, or the stock runner."""
+    """The fused pass, the packed runner, its forms for latents and for hybrids, or the stock runner."""
     config: dict
     """Windows must be shorter than the tests' prompts."""
     scopes: str = "ffn qv all"
     """The scopes that `extract` takes."""
     model_type: str | None = None
-    """Needed if the row's key is not that of the text config, and `whole` is not set."""
+    """Needed if it is not the row's key."""
     whole: dict | None = None
-    """For a multimodal model, whose `model_type` is the row's key, the rest of its config."""
+    """For a multimodal model, the rest of its config."""
     slow: bool = False
     """Whether only `make test-full` runs it."""
 
@@ -93,6 +93,12 @@ NEMOTRON_H = {name: LLAMA[name] for name in LLAMA if name != "num_hidden_layers"
 DELTA_NET = LLAMA | RECURRENT | {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
 DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 DELTA_EXPERTS = DELTA_NET | QWEN_EXPERTS | {"shared_expert_intermediate_size": 16}
+LATENT = SIZES | {"intermediate_size": 48, "num_key_value_heads": 4, "q_lora_rank": 12, "kv_lora_rank": 10}
+LATENT |= {"qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 6}
+DEEPSEEK = LATENT | ROUTED | {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+MISTRAL_4 = DEEPSEEK | {"model_type": "mistral4"}
+MISTRAL_4["rope_parameters"] = MINISTRAL_3["rope_parameters"] | {"mscale": 1.0, "mscale_all_dim": 1.0}
+KIMI_LINEAR = LATENT | RECURRENT | QWEN_EXPERTS | {"linear_num_heads": 2, "linear_head_dim": 8}
 MULTIMODAL_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
 
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -144,6 +150,13 @@ FAMILIES = {
     ),
     "smollm3": Family("SmolLM3", "packed", QWEN | {"no_rope_layers": [0, 1]}),
     "starcoder2": Family("StarCoder2", "packed", LLAMA | WINDOW),
+    "axk1": Family("A.X K1", "latent", DEEPSEEK, "", slow=True),
+    "deepseek_v2": Family("DeepSeek-V2", "latent", DEEPSEEK | {"q_lora_rank": None}, "", slow=True),
+    "deepseek_v3": Family("DeepSeek-V3 and R1", "latent", DEEPSEEK, ""),
+    "glm4_moe_lite": Family("GLM-4.7-Flash", "latent", LATENT | ROUTED, "", slow=True),
+    "mistral4": Family("Mistral Small 4", "latent", MISTRAL_4, "", "mistral3", PATCHES, slow=True),
+    "minicpm3": Family("MiniCPM3", "latent", LATENT | {"dim_model_base": 16}, "ffn all", slow=True),
+    "youtu": Family("Youtu-LLM", "latent", LATENT, "ffn all", slow=True),
     "granite_h": Family("Granite 4 H", "hybrid", GRANITE_4_H, model_type="granitemoehybrid", slow=True),
     "lfm2": Family("LFM2", "hybrid", LFM_2 | {"block_auto_adjust_ff_dim": False}),
     "lfm2_moe": Family("LFM2-MoE", "hybrid", LFM_2 | QWEN_EXPERTS | {"num_dense_layers": 1}, "qv", slow=True),
@@ -151,6 +164,7 @@ FAMILIES = {
     "qwen3_5": Family("Qwen3.5", "hybrid", DELTA_NET, whole=QWEN_VISION, slow=True),
     "qwen3_5_moe": Family("Qwen3.5-MoE", "hybrid", DELTA_EXPERTS, "qv", whole=QWEN_VISION, slow=True),
     "qwen3_next": Family("Qwen3-Next", "hybrid", DELTA_EXPERTS, "qv", slow=True),
+    "kimi_linear": Family("Kimi Linear", "hybrid", KIMI_LINEAR, "qv", slow=True),
     "bloom": Family("BLOOM", "stock", {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
     "falcon": Family("Falcon", "stock", SIZES, "ffn all"),
     "jamba": Family(
@@ -166,8 +180,6 @@ FAMILIES = {
     ),
 }
 
-RUNNERS = {"fused": "packed, fused", "packed": "packed", "hybrid": "packed, hybrid", "stock": "stock"}
-
 
 def table():
     """One line for the families that have a runner and scopes in common."""
@@ -177,7 +189,8 @@ def table():
     lines = ["| Family | Runner | Scopes of `extract` |", "| --- | --- | --- |"]
     for (path, scopes), names in titles.items():
         listed = ", ".join(f"`{scope}`" for scope in scopes.split())
-        lines.append(f"| {', '.join(names)} | {RUNNERS[path]} | {listed} |")
+        runner = path if path in ("packed", "stock") else f"packed, {path}"
+        lines.append(f"| {', '.join(names)} | {runner} | {listed or 'None'} |")
     return "\n".join(lines) + "\n"
 
 

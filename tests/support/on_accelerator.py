@@ -1,29 +1,31 @@
 """What `test_accelerator.py` runs in its second process, which has the simulated device."""
 
 import functools
-import os
+from contextlib import ExitStack
+from unittest.mock import patch
 
-from internals import engine_of, runner_of
+from internals import engine_of, module_of, runner_of
 
 from counterpoint import LLM
+from counterpoint.engine.jobs import generate
 from counterpoint.runners.transformers import base
+from counterpoint.sampling import batch
 
 FIRST_PART = ["model.embed_tokens", "model.rotary_emb", "model.layers.0"]
 SECOND_PART = ["model.layers.1", "model.layers.2", "model.layers.3", "model.norm", "lm_head"]
 
 
-def split(first, second):
-    return dict.fromkeys(FIRST_PART, first) | dict.fromkeys(SECOND_PART, second)
+def split(first, second, also_first=()):
+    return dict.fromkeys([*FIRST_PART, *also_first], first) | dict.fromkeys(SECOND_PART, second)
 
 
 def start():
-    os.environ["USE_HUB_KERNELS"] = "NO"  # the kernels package refuses a device that it does not know
     import simulated_device  # noqa: F401
 
 
 @functools.cache
-def load(folder, devices=(), runner="auto"):
-    llm = LLM(folder, runner=runner, device_map=split(*devices) if devices else None)
+def load(folder, devices=(), runner="auto", also_first=()):
+    llm = LLM(folder, runner=runner, device_map=split(*devices, also_first) if devices else None)
     assert str(runner_of(llm).device) == (devices[0] if devices else "sim:0")
     return llm
 
@@ -56,19 +58,64 @@ def count_a_step(folder, requests):
     return dict(counts)
 
 
-def count_a_whole_step(folder, requests):
-    """All operations in one step of decoding, and how many tokens were reused."""
+def run_together(llm, requests, scored):
+    """The results of writing for `requests` and of scoring for `scored`, all in one batch."""
+    dispatcher = llm._dispatcher
+    jobs = [dispatcher.text_jobs(request, streamed=False)[0] for request in requests]
+    jobs += [dispatcher.scoring_job(request, [" north", " up"], None) for request in scored]
+    return [job.output.outcome() for job in dispatcher.engine.run_in_order(jobs)]
+
+
+def count_reads(folder, requests, scored=()):
+    """The results of `run_together`, the reads in each of its steps, and how many guesses came true."""
     from simulated_device import counts
 
-    llm = LLM(folder, speculation=False, max_step_tokens=100_000)
-    streams = [llm.stream(request) for request in requests]
-    for stream in streams:
-        next(stream)
-    engine_of(llm).step()
-    counts.clear()
-    engine_of(llm).step()
-    assert llm.stats.running == len(streams)
-    return counts["operations"], llm.stats.tokens_reused
+    llm = LLM(folder, max_step_tokens=100_000)
+    engine, step, reads = engine_of(llm), engine_of(llm).step, []
+
+    def counted_step():
+        counts.clear()
+        step()
+        reads.append(counts["reads"])
+        assert not any(job.sample_request for job in engine.scheduler.running), "a job wants a third read"
+
+    engine.step = counted_step
+    return run_together(llm, requests, scored), reads, llm.stats.drafts_accepted
+
+
+@functools.cache
+def _load_for_counting(folder, speculation):
+    return LLM(folder, speculation=speculation, max_step_tokens=100_000)
+
+
+def count_a_whole_step(folder, requests, *, speculation=True, always_drafts=False, group_rows=None):
+    """All operations in one step of decoding, the shortest draft in it, and how many tokens were reused.
+
+    With `group_rows`, a rule takes only that many rows at once, as it would with a large vocabulary.
+    """
+    from simulated_device import counts
+
+    llm = _load_for_counting(folder, speculation)
+    engine, reused_before = engine_of(llm), llm.stats.tokens_reused
+    with ExitStack() as stack:
+        if always_drafts:
+            stack.enter_context(patch.object(generate, "break_even", lambda *_: 0))
+        if group_rows:
+            scores = group_rows * module_of(llm).config.vocab_size
+            stack.enter_context(patch.object(batch, "ACCELERATOR_GROUP_SCORES", scores))
+        for stream in [stack.enter_context(llm.stream(request)) for request in requests]:
+            next(stream)
+        engine.step()  # a request that shares a prefix copies one page when it starts
+        jobs = list(engine.scheduler.running)
+        drafted_before = [job.drafted for job in jobs]
+        counts.clear()
+        engine.step()
+        operations = counts["operations"]
+        assert llm.stats.running == len(requests)
+        draft = min(job.drafted - before for job, before in zip(jobs, drafted_before, strict=True))
+    engine.step()
+    llm.clear_prefixes()
+    return operations, draft, llm.stats.tokens_reused - reused_before
 
 
 def budget(folder, runner, spare):

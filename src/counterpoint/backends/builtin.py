@@ -90,7 +90,7 @@ class BuiltinBackend(Backend):
                     f"{method.name} needs the states of {which}, and the {runner.name} runner does not give "
                     "them for this model. Use another method, or the model's transformers checkpoint."
                 )
-            if not isinstance(method, Lookahead) and not self.main.has_early_exits:
+            if not isinstance(method, Lookahead) and not info.has_early_exits:
                 raise InputError(
                     f"{method.name} puts early layers through the output head, and the head of {info.name} "
                     "does not take them. Use another method."

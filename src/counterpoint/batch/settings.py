@@ -16,6 +16,7 @@ from counterpoint.methods import parse_method
 from counterpoint.methods.released import released_spec, with_released_defaults
 from counterpoint.options import read_options
 from counterpoint.planning.checks import choose_method
+from counterpoint.prompts.context import RequestContext
 from counterpoint.prompts.released import with_released_delimiters
 from counterpoint.prompts.templates import find_template, with_papers_wording
 from counterpoint.redaction import without_secrets
@@ -23,6 +24,7 @@ from counterpoint.request import Request
 
 FORMAT_VERSION = 2
 VERSION_1_MAX_TOKENS = 256
+VERSION_1_METHOD = "adacad"
 _ROW_METHODS = "methods of the rows"
 
 Settings = dict[str, Any]
@@ -97,6 +99,8 @@ def with_version_1_defaults(request: Request) -> Request:
     """Return the request as version 1 ran it: with 256 tokens at most, and its wording and defaults."""
     is_sampled = read_options(request.options).temperature > 0
     request = with_papers_wording(with_released_delimiters(request))
+    if request.method is None and RequestContext(request).has_context:
+        request = replace(request, method=VERSION_1_METHOD)
     method = choose_method(request)
     released = with_released_defaults(method, sampling=is_sampled)
     return replace(

@@ -46,7 +46,8 @@ class Checker:
     def job(self, item: CheckRequest) -> ReadingJob[Check]:
         """A job that checks a given answer. Whatever can be refused is refused here."""
         review, judges = self._review_of(item), self._judges(read_options(item.request.options))
-        return ReadingJob(review, review.prepare(item.answer), judges.layers, partial(judges.check, review))
+        answer = review.prepare(item.answer)
+        return ReadingJob(review, answer, judges.layers, partial(judges.check, review), judges.verifier)
 
     def job_for_fitting(self, item: CheckRequest) -> ReadingJob[ReadAnswer]:
         """A job that reads a given answer, with the hidden states that a new probe learns from."""

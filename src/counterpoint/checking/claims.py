@@ -39,9 +39,10 @@ _ASKS_THE_USER = regex.compile(
 )
 # A refusal speaks of the speaker or the documents. "The police could not find him" is a claim.
 _SPEAKER_OR_SOURCE = regex.compile(
-    r"\b(i|answer\w*|question|texts?|context|documents?|passages?|references?|sources?|articles?|information"
-    r"|ich|frage|\w*dokument\w*|\w*text\w*|informa\w+|je|sé|sei|puedo|posso|ik|я|знаю|могу)\b"
-    r"|我|文[档檔中書]|信息|問題|问题|答|문서|정보|أعرف|أعلم|الإجابة|معلومات"
+    r"\b(i|answer\w*|question|texts?|context|documents?|passages?|references?|sources?(?! code)"
+    r"|articles?(?! \d)|(?<!\b(ha[sd]|have|your|their|personal) ((no|not) )?)informa\w+"
+    r"|ich|frage|\w*dokument\w*|\w*text\w*|je|sé|sei|puedo|posso|ik|я|знаю|могу)\b"
+    r"|我(?![们們])|文[档檔中書]|信息|問題|问题|答|문서|정보|أعرف|أعلم|الإجابة|معلومات"
 )
 # So is "The article says that the drug is not available", although it names the article.
 _ATTRIBUTION = regex.compile(
@@ -50,16 +51,20 @@ _ATTRIBUTION = regex.compile(
 _SHORT_REFUSAL_CHARACTERS = 16
 # What follows one of these may be a claim, as in "I do not know, but it is probably Paris".
 _TURN = regex.compile(
-    r"\b(but|however|although|though|yet|instead|only|except|because|probably|likely|perhaps|maybe|said"
+    r"\b(but|however|although|though|yet|instead|only|except|because|since|while|probably|likely|perhaps|maybe|said"
     r"|aber|jedoch|sondern|pero|mais|mas|maar|но|لكن\w*)\b|[;\uff1b:\u2014]"
     r"|,\s+(and|it|he|she|they|which|who|so)\b|但|不过|しかし|が、|지만"
 )
+# So may a number or a name after one of these, as in "I cannot find the dose (it is 5 mg)".
+_BREAK = regex.compile(r"[,(]| [-\u2013] | and ", regex.REVERSE)
+# As a whole answer, it says yes.
+_ASSENT = regex.compile(r"\W*(sure( thing)?|certainly|of course|natürlich|claro|por supuesto|bien sûr)\W*")
 _APOLOGY = regex.compile(
     r"\W*((i( a|')m )?sorry|(i|we) apologi[sz]e|however|unfortunately|therefore)\W+(but )?"
 )
 # It points at a document or numbers a step, so no document need hold its words.
 _POINTER = regex.compile(
-    r"\b(?:passages?|documents?|doc|sources?|references?|ref|step)\.? ?#?\d\d?"
+    r"\b(?:passages?|documents?|doc|sources?|references?|ref|(?<!\w )step)\.? ?#?\d\d?"
     r"(?:(?::|, ?|,? and )\d\d?)*\b(?![.,]?\d)"
     r"|\[\d\d?(?:, ?\d\d?)*\]",
     regex.IGNORECASE,
@@ -78,9 +83,9 @@ def is_claim(sentence: str, known_stems: Container[str]) -> bool:
 
     `known_stems` are those of the documents and the question.
     """
-    text = " ".join(sentence.casefold().replace("\u2019", "'").split())
+    text = _plain(sentence)
     words = claim_words(regex.sub(r"\d+ words", "words", sentence), 0, len(sentence))
-    if not any(word.form not in ("ref", "source") for word in words) or _COURTESY.fullmatch(text):
+    if not any(word.form not in ("ref", "source") for word in words) or is_courtesy(sentence):
         return False
     specifics = [word for word in words[1:] if word.is_number or (word.is_capitalised and word.has_content)]
     adds_specifics = any(word.stem not in known_stems for word in specifics)
@@ -91,5 +96,21 @@ def is_claim(sentence: str, known_stems: Container[str]) -> bool:
     text = text[apology.end() :] if apology else text
     is_short = len(text) <= _SHORT_REFUSAL_CHARACTERS
     is_about_the_answer = is_short or _SPEAKER_OR_SOURCE.search(_ATTRIBUTION.sub("", text))
-    goes_on = _TURN.search(text) or ("," in text and any(word.is_number for word in specifics))
+    last_break = _BREAK.search(sentence, 0, specifics[-1].start) if specifics else None
+    adds_a_number = "," in text and any(word.is_number for word in specifics)
+    goes_on = _TURN.search(text) or adds_a_number or (last_break and declines(sentence[: last_break.start()]))
     return not (declines(text) and is_about_the_answer) or bool(goes_on)
+
+
+def is_courtesy(sentence: str) -> bool:
+    """Whether a sentence is only greetings, thanks or the like."""
+    return _COURTESY.fullmatch(_plain(sentence)) is not None
+
+
+def is_bare_assent(answer: str) -> bool:
+    """Whether an answer is only a word such as "Certainly", which elsewhere is a courtesy."""
+    return _ASSENT.fullmatch(_plain(answer)) is not None
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().replace("\u2019", "'").split())

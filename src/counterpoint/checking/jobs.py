@@ -44,13 +44,16 @@ class ReadingJob(Job[OutputHandle[T]]):
         answer: PreparedAnswer,
         layers: tuple[int, ...],
         conclude: Callable[[ReadAnswer], T],
+        verifier: Verifier | None = None,
     ) -> None:
         super().__init__([], OutputHandle())
         self._review, self._answer, self._layers, self._conclude = review, answer, layers, conclude
+        self._verifier = verifier
 
     def steps(self) -> Steps:
         """Reads the answer with the documents and without them."""
-        self.output.result = self._conclude((yield from self._review.read(self, self._answer, self._layers)))
+        answer = yield from self._review.read(self, self._answer, self._layers, self._verifier)
+        self.output.result = self._conclude(answer)
 
 
 @dataclass(frozen=True)
@@ -101,5 +104,5 @@ class AnswerReviewer:
         except InputError as error:
             # The answer is written, and may have been streamed. It is kept, and counts as unsupported.
             return replace(completion, check=Check(False, 0.0, [], error=str(error)))
-        answer = yield from self.review.read(job, prepared, self.judges.layers)
+        answer = yield from self.review.read(job, prepared, self.judges.layers, self.judges.verifier)
         return replace(completion, check=self.judges.check(self.review, answer))

@@ -25,6 +25,8 @@ class TokenScores:
 
     spans: Tensor
     """[tokens, 2]: where each starts and ends in the text."""
+    surprisal: Tensor
+    """Minus its log-probability with the documents, in nats."""
     gain: Tensor
     """How far the documents raise its log-probability, in nats."""
     entropy: Tensor
@@ -72,7 +74,7 @@ class TextReader:
         if not (best.isfinite().all() and bare.isfinite().all()):
             raise GenerationError("The model overflowed while checking. Try dtype float32 or bfloat16.")
         hidden = torch.cat([best[:, 2:], best[:, 2:] - bare[:, 2:]], dim=1)
-        return TokenScores(spans, best[:, 0] - bare[:, 0], best[:, 1], bare[:, 1], hidden)
+        return TokenScores(spans, -best[:, 0], best[:, 0] - bare[:, 0], best[:, 1], bare[:, 1], hidden)
 
     def _after(
         self,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 
-from counterpoint.checking.claims import claim_words, is_claim
+from counterpoint.checking.claims import claim_words, is_bare_assent, is_claim
 from counterpoint.checking.overlap import find_overlap
 from counterpoint.checking.parts import ReadingPlan, plan_reading
 from counterpoint.checking.probe import Probe
@@ -20,6 +20,7 @@ from counterpoint.prompts.fitting import BranchPrompter
 from counterpoint.prompts.templates import with_papers_wording
 from counterpoint.request import Request
 from counterpoint.sentences import sentence_spans
+from counterpoint.transfers import Readout
 from counterpoint.words import find_words
 
 
@@ -40,6 +41,8 @@ class ReadAnswer:
     text: str
     sentences: Sequence[ReadSentence]
     notes: tuple[str, ...] = ()
+    verified: Sequence[float] = ()
+    """A verifier's log-odds for each claim."""
 
     @property
     def claims(self) -> list[ReadSentence]:
@@ -75,9 +78,9 @@ class Review:
     def prepare(self, answer: str) -> PreparedAnswer:
         """Does all for an answer that needs no model. Raises `InputError` if the model could not read it."""
         known_stems = self.index.stems | {word.stem for word in self._question_words}
-        sentences = []
+        sentences, says_yes = [], is_bare_assent(answer)
         for start, end in sentence_spans(answer, numbers=True):
-            sentence = ReadSentence(start, end, is_claim(answer[start:end], known_stems))
+            sentence = ReadSentence(start, end, says_yes or is_claim(answer[start:end], known_stems))
             if sentence.is_claim and self.index.sentences:
                 overlap = find_overlap(
                     self.index, answer, claim_words(answer, start, end), self._question_words
@@ -88,9 +91,9 @@ class Review:
         return PreparedAnswer(answer, sentences, self._plan(answer) if has_work else None)
 
     def read(
-        self, job: AnyJob, answer: PreparedAnswer, layers: tuple[int, ...]
+        self, job: AnyJob, answer: PreparedAnswer, layers: tuple[int, ...], verifier: Verifier | None
     ) -> Generator[Need, None, ReadAnswer]:
-        """Has the model read the answer, with the hidden states of these `layers`."""
+        """Has the model read the answer, with the hidden states of these `layers`, and then any verifier."""
         if answer.plan is None:
             notes = () if self.index.sentences else ("There are no documents, so no claim is supported.",)
             return ReadAnswer(answer.text, answer.sentences, notes)
@@ -99,7 +102,13 @@ class Review:
         sentences = [with_signals(sentence, scores) for sentence in answer.sentences]
         count = len(answer.plan.prompts)
         note = f"The documents did not fit the model's window, so it read them in {count} parts."
-        return ReadAnswer(answer.text, sentences, (note,) if count > 1 else ())
+        read = ReadAnswer(answer.text, sentences, (note,) if count > 1 else ())
+        if verifier is None:
+            return read
+        claims = [(claim.start, claim.end) for claim in read.claims]
+        opinion = Readout({"log-odds": verifier.log_odds(self.index, self.question, answer.text, claims)})
+        yield opinion
+        return replace(read, verified=opinion.values["log-odds"])
 
     def judge(
         self, answer: ReadAnswer, threshold: float, probe: Probe | None, verifier: Verifier | None
@@ -107,9 +116,8 @@ class Review:
         """Gives each sentence its probability and its verdict."""
         claims = answer.claims
         log_odds = [probe.log_odds(claim) if probe else claim.log_odds for claim in claims]
-        if verifier and claims:
-            edges = [(claim.start, claim.end) for claim in claims]
-            log_odds = verifier.joined_with(log_odds, self.index, self.question, answer.text, edges)
+        if verifier:
+            log_odds = verifier.joined(log_odds, answer.verified)
         supports = {claim.start: claim.support(value) for claim, value in zip(claims, log_odds, strict=True)}
 
         sentences = []

@@ -4,8 +4,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
+from counterpoint.checking.fields import FieldIndex
 from counterpoint.completion import CitedSpan
 from counterpoint.sentences import Edges, sentence_spans
 from counterpoint.words import Word, find_words
@@ -56,6 +58,11 @@ class DocumentIndex:
     def stems(self) -> Set[str]:
         """The stems of all the documents' words."""
         return self._holders.keys()
+
+    @cached_property
+    def fields(self) -> FieldIndex:
+        """The yes-or-no fields of the documents' JSON."""
+        return FieldIndex(self.documents.values())
 
     def text(self, sentence: DocumentSentence) -> str:
         """Return the sentence as the document has it."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 from transformers import (
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
@@ -18,6 +19,7 @@ from counterpoint.models.hub import loading, locate, read_config
 from counterpoint.prompts.encoder import TextEncoder
 from counterpoint.prompts.inline import SEPARATOR
 from counterpoint.sentences import Edges
+from counterpoint.transfers import upload
 from counterpoint.words import find_words
 
 SUPPORT_LABELS = ("entailment", "entailed", "supported", "consistent")
@@ -63,25 +65,20 @@ class Verifier(ABC):
         self._room = min(tokenizer.model_max_length, positions, self.max_tokens) - SPARE_TOKENS
 
     @torch.inference_mode()
-    def log_odds(
-        self, index: DocumentIndex, question: str, answer: str, claims: Sequence[Edges]
-    ) -> list[float]:
-        """Return the log-odds that the documents support each of the answer's `claims`."""
+    def log_odds(self, index: DocumentIndex, question: str, answer: str, claims: Sequence[Edges]) -> Tensor:
+        """Return [claims], on the verifier's device: the log-odds that the documents support each."""
         found = self._judge(index, question, self._encoder.without_control_tokens(answer), claims)
-        return [max(-MAX_LOG_ODDS, min(MAX_LOG_ODDS, value)) for value in found]
+        return found.clamp(-MAX_LOG_ODDS, MAX_LOG_ODDS)
 
-    def joined_with(
-        self, ours: Sequence[float], index: DocumentIndex, question: str, answer: str, claims: Sequence[Edges]
-    ) -> list[float]:
-        """Return each claim's log-odds by this verifier and by `ours` together."""
+    def joined(self, ours: Sequence[float], its_own: Sequence[float]) -> list[float]:
+        """Return each claim's log-odds by `ours` and by this verifier's together."""
         our_weight, weight, bias = self.weights
-        pairs = zip(ours, self.log_odds(index, question, answer, claims), strict=True)
-        return [our_weight * first + weight * second + bias for first, second in pairs]
+        return [
+            our_weight * first + weight * second + bias for first, second in zip(ours, its_own, strict=True)
+        ]
 
     @abstractmethod
-    def _judge(
-        self, index: DocumentIndex, question: str, answer: str, claims: Sequence[Edges]
-    ) -> list[float]: ...
+    def _judge(self, index: DocumentIndex, question: str, answer: str, claims: Sequence[Edges]) -> Tensor: ...
 
     def _parts(self, text: str, share: float) -> list[Edges]:
         """Overlapping parts that each take up to this share of the window, so that nothing is cut."""
@@ -92,12 +89,15 @@ class Verifier(ABC):
         text = self._encoder.without_control_tokens(text)
         return [text[start:end] for start, end in self._parts(text, share)] or [text]
 
-    def _run(self, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        on_device = {name: tensor.to(self._model.device) for name, tensor in inputs.items()}
-        logits: torch.Tensor = self._model(**on_device).logits[0]
-        return logits.float().cpu()
+    def _run(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        # Nothing is padded, and transformers would read a mask from the device to find that out.
+        on_device = {
+            name: upload(inputs[name], self._model.device) for name in inputs.keys() - {"attention_mask"}
+        }
+        logits: Tensor = self._model(**on_device).logits[0]
+        return logits.float()
 
-    def _for_support(self, logits: torch.Tensor) -> torch.Tensor:
+    def _for_support(self, logits: Tensor) -> Tensor:
         """The log-odds of the "supported" label, from logits whose last dimension is the labels."""
         others = [label for label in range(logits.shape[-1]) if label != self._label]
         return logits[..., self._label] - logits[..., others].logsumexp(-1)
@@ -106,27 +106,26 @@ class Verifier(ABC):
 class SentenceVerifier(Verifier):
     """MiniCheck's kind: it reads a part of the documents and one claim as one text."""
 
-    def _judge(
-        self, index: DocumentIndex, question: str, answer: str, claims: Sequence[Edges]
-    ) -> list[float]:
+    def _judge(self, index: DocumentIndex, question: str, answer: str, claims: Sequence[Edges]) -> Tensor:
         found = []
         for start, end in claims:
             premises = self._premises(index, answer[start:end])
             # Any premise may support a claim, and every part of a long claim needs one.
             parts = self._texts(answer[start:end], 1 / 4)
-            found.append(min(max(self._pair(premise, part) for premise in premises) for part in parts))
-        return found
+            pairs = torch.stack([self._pair(premise, part) for part in parts for premise in premises])
+            found.append(pairs.view(len(parts), -1).amax(1).amin())
+        return torch.stack(found)
 
     def _premises(self, index: DocumentIndex, claim: str) -> list[str]:
         return self._texts(SEPARATOR.join(index.documents.values()), 3 / 4)
 
-    def _pair(self, premise: str, claim: str) -> float:
+    def _pair(self, premise: str, claim: str) -> Tensor:
         text = f"{premise}{self._tokenizer.eos_token or self._tokenizer.sep_token}{claim}"
         if not self._model.can_generate():
-            return float(self._for_support(self._run(self._tokenizer(text, return_tensors="pt"))))
+            return self._for_support(self._run(self._tokenizer(text, return_tensors="pt")))
         inputs = self._tokenizer(f"predict: {text}", return_tensors="pt", return_token_type_ids=False)
         logits = self._run({**inputs, "decoder_input_ids": torch.zeros(1, 1, dtype=torch.long)})
-        return float(self._for_support(logits[0, T5_VERDICT_TOKENS]))
+        return self._for_support(logits[0, T5_VERDICT_TOKENS])
 
 
 class NliVerifier(SentenceVerifier):
@@ -141,8 +140,8 @@ class NliVerifier(SentenceVerifier):
         texts = dict.fromkeys([*map(index.text, closest[:1]), " ".join(map(index.text, in_order))])
         return [part for text in texts for part in self._texts(text, 3 / 4)]
 
-    def _pair(self, premise: str, claim: str) -> float:
-        return float(self._for_support(self._run(self._tokenizer(premise, claim, return_tensors="pt"))))
+    def _pair(self, premise: str, claim: str) -> Tensor:
+        return self._for_support(self._run(self._tokenizer(premise, claim, return_tensors="pt")))
 
 
 class TokenVerifier(Verifier):
@@ -150,28 +149,26 @@ class TokenVerifier(Verifier):
 
     max_tokens = 4096
 
-    def _judge(
-        self, index: DocumentIndex, question: str, answer: str, claims: Sequence[Edges]
-    ) -> list[float]:
+    def _judge(self, index: DocumentIndex, question: str, answer: str, claims: Sequence[Edges]) -> Tensor:
         passages = "\n".join(f"passage {place + 1}: {text}" for place, text in index.documents.items())
         asked = self._texts(question, 1 / 8)[-1]
-        best = torch.full((len(claims),), -torch.inf)
+        by_part = []
         for part in self._texts(passages, 1 / 2):
-            worst_tokens = torch.full((len(claims),), torch.inf)
-            for start, end in self._parts(answer, 3 / 8):
-                spans, log_odds = self._tokens(f"{asked}\n{part}".lstrip(), answer[start:end])
-                for number, claim in enumerate(claims):
-                    inside = (spans[:, 0] + start < claim[1]) & (spans[:, 1] + start > claim[0])
-                    worst_tokens[number] = torch.cat([log_odds[inside], worst_tokens[number, None]]).min()
-            best = best.maximum(worst_tokens)
-        return best.tolist()
+            context = f"{asked}\n{part}".lstrip()
+            pieces = [self._tokens(context, answer, edges, claims) for edges in self._parts(answer, 3 / 8)]
+            by_part.append(torch.cat(pieces, dim=1).amin(1))
+        # A claim is as good as its worst token, by the part of the documents that suits it best.
+        return torch.stack(by_part).amax(0)
 
-    def _tokens(self, context: str, text: str) -> tuple[torch.Tensor, torch.Tensor]:
-        """The place of each of the text's tokens, and its log-odds of being supported."""
-        inputs = self._tokenizer(context, text, return_offsets_mapping=True, return_tensors="pt")
-        of_text = torch.tensor([sequence == 1 for sequence in inputs.sequence_ids()])
-        spans = inputs.pop("offset_mapping")[0]
-        return spans[of_text], self._for_support(self._run(inputs))[of_text]
+    def _tokens(self, context: str, answer: str, piece: Edges, claims: Sequence[Edges]) -> Tensor:
+        """[claims, tokens]: the log-odds of a piece of the answer, and infinity outside each claim."""
+        start, end = piece
+        inputs = self._tokenizer(context, answer[start:end], return_offsets_mapping=True, return_tensors="pt")
+        of_answer = torch.tensor([sequence == 1 for sequence in inputs.sequence_ids()])
+        spans, edges = inputs.pop("offset_mapping")[0] + start, torch.tensor(claims)
+        inside = of_answer & (spans[:, 0] < edges[:, 1:]) & (spans[:, 1] > edges[:, :1])
+        log_odds = self._for_support(self._run(inputs))
+        return log_odds.where(upload(inside, log_odds.device), torch.inf)
 
 
 def load_verifier(name: str, device: torch.device) -> Verifier:
@@ -207,7 +204,9 @@ def _check_direction(verifier: Verifier, name: str) -> None:
     """Labels with no names could be the other way round, which would pass exactly what should fail."""
     stated, invented = "The bridge opened in May.", "The bridge never opened, and a storm destroyed it."
     index = DocumentIndex({0: stated})
-    right, wrong = (verifier.log_odds(index, "", text, [(0, len(text))])[0] for text in (stated, invented))
+    right, wrong = (
+        verifier.log_odds(index, "", text, [(0, len(text))]).item() for text in (stated, invented)
+    )
     if right < -1 and wrong > 1:
         raise InputError(
             f"{name} rejects a copied sentence and accepts a false one, so its labels are not in the usual "

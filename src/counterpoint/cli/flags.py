@@ -40,7 +40,7 @@ model_flag, prompt_flag, cite_flag, check_flag, file_flag, ray_flag = map(
 
 Model = Annotated[str, typer.Option(help="A hub id, a folder or a GGUF file.")]
 MethodSpec = Annotated[
-    str | None, typer.Option(help="Such as cad:alpha=0.5. By default adacad with a context, else plain.")
+    str | None, typer.Option(help="Such as cad:alpha=0.5. By default auto with a context, else plain.")
 ]
 MethodFiles = Annotated[
     list[Path] | None, typer.Option("--method-file", help="A Python file with your own method. Repeatable.")

@@ -34,7 +34,7 @@ class LimitFlags(flags.Group):
 @flags.with_groups
 def serve(
     model: flags.Model,
-    method: Annotated[str | None, typer.Option(help="For requests that name none. Default adacad.")] = None,
+    method: Annotated[str | None, typer.Option(help="For requests that name none. Default auto.")] = None,
     adapter: Annotated[
         list[str] | None, typer.Option(help="NAME=DIR, for lgcd:adapter=NAME. Repeatable.")
     ] = None,

@@ -9,7 +9,10 @@ from counterpoint.engine.jobs.base import AnyJob
 from counterpoint.engine.scheduler import ScheduledFeed, Scheduler
 from counterpoint.errors import GenerationError, first_line
 from counterpoint.runners.base import Runner
-from counterpoint.sampling.batch import sample_all
+from counterpoint.sampling.batch import read_once
+
+# One for what the rules need on the host, and one for their results.
+READS_IN_A_STEP = 2
 
 
 class BuiltinEngine(Engine):
@@ -92,9 +95,13 @@ class BuiltinEngine(Engine):
         """Lets jobs go on, and samples for all of them together, until each needs the model again."""
         jobs = [job for job in self.scheduler.running if not job.output.done]
         logits_cache = self.scheduler.logits_cache
+        reads = 0
         while jobs:
             for job in jobs:
                 job.advance()
+            # Only a job that the logits cache serves, or whose rule has failed, can want more. It can wait.
+            if reads == READS_IN_A_STEP:
+                break
             jobs = [job for job in jobs if job.sample_request or logits_cache.serve(job)]
-            sample_all([job.sample_request for job in jobs if job.sample_request])
+            reads += read_once([job.sample_request for job in jobs if job.sample_request])
         logits_cache.trim(logits_cache.limit)

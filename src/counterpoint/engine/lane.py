@@ -7,6 +7,9 @@ from dataclasses import dataclass, field, replace
 
 from counterpoint.runners.base import Cache, Feed, Output, Runner, Variant
 
+# More uncached tokens than this are a prompt, and not a token and its draft.
+PROMPT_TOKENS = 16
+
 
 @dataclass(eq=False)
 class Lane:
@@ -31,6 +34,8 @@ class Lane:
     cache: Cache | None = field(default=None, init=False)
     waits_for_shared_output: bool = field(default=False, init=False)
     """Another lane is computing what this one asks."""
+    prompt_end: int = field(default=0, init=False)
+    """Where the prompt that it last read ends. It is 0 once the prefix cache has been offered that."""
     _served_from_cache: bool = field(default=False, init=False)
     _logits: int = field(default=0, init=False)
     _hidden: int = field(default=0, init=False)
@@ -108,6 +113,11 @@ class Lane:
         return len(self.tokens) - max(self._logits, self._hidden)
 
     @property
+    def settled(self) -> int:
+        """Its cached tokens before any whose logits are wanted. A borrower reads the cache from there."""
+        return min(self.cached, len(self.tokens) - self._logits)
+
+    @property
     def uncached(self) -> int:
         """How many tokens the model must still read before the outputs are there."""
         if self._served_from_cache:
@@ -143,6 +153,8 @@ class Lane:
             )
         assert self.cache is not None
         start = self.cache.length
+        if total - start > PROMPT_TOKENS and self.origin is None:
+            self.prompt_end = total
         end = start + self.runner.chunk(start, total, allowance)
         logits = max(0, end - max(start, total - self._logits))
         hidden = max(0, end - max(start, total - self._hidden))

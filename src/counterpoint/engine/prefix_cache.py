@@ -1,15 +1,18 @@
 """Reuses the cache of any text that begins as a new one does, whether it is finished or still running."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import islice
 
 from counterpoint.engine.lane import Lane
+from counterpoint.runners.base import Cache
 from counterpoint.sequences import common_length
 
 # Fewer tokens than this are quicker to compute than to look up. It is also the size of a hashed block.
 WORTH_REUSING = 8
 MAX_ENTRIES = 256
+# Under a sliding window, another prompt can start from a kept one if it parts this near that one's end.
+PROMPT_TAIL = 256
 
 
 def shared_length(lane: Lane, other: Lane) -> int:
@@ -34,22 +37,59 @@ def block_hashes(lane: Lane) -> Iterator[int]:
 
 
 class PrefixCache:
-    """The caches of finished texts. They count against the KV budget, and are the first to give way."""
+    """The caches of finished texts, and of prompts that a sliding window has left behind.
+
+    They count against the KV budget, and are the first to give way.
+    """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.entries: list[Lane] = []  # least recently used first
         self._hashes: dict[Lane, list[int]] = {}
         self._by_hash: dict[int, list[Lane]] = {}
+        self._jobs: dict[Lane, object] = {}  # for each prompt that a running job has left here
 
-    def keep(self, lanes: Iterable[Lane]) -> None:
-        """Takes over these lanes' caches. They stay even if they alone pass the limit."""
-        kept = [lane for lane in lanes if self.limit and _is_worth_keeping(lane)]
-        for lane in kept:
-            entry = Lane(lane.runner, lane.tokens[: lane.cached], lane.variant, cache_salt=lane.cache_salt)
-            entry.cache, lane.cache = lane.cache, None
-            self._add(entry)
-        while kept and len(self.entries) > len(kept) and self._is_over_limit():
+    def keep(self, lanes: Iterable[Lane], job: object) -> None:
+        """Takes over a finished job's caches. They and its prompts stay even if they alone pass the limit."""
+        kept = [entry for entry, owner in self._jobs.items() if owner is job and not entry.is_private]
+        for entry in kept:
+            self.touch(entry)
+        for lane in lanes:
+            if lane.cache and self.limit and _is_worth_keeping(lane):
+                kept.append(_entry_for(lane, lane.cache))
+                lane.cache = None
+                self._add(kept[-1])
+        if kept:
+            self.trim(spared=kept)
+
+    def keep_prompt(self, lane: Lane, job: object) -> None:
+        """Keeps the end of a running lane's prompt, which is about to leave that lane's window."""
+        end = lane.prompt_end
+        if not (lane.cache and end and self.limit and lane.runner.forks_freely):
+            return
+        if lane.cached <= end - PROMPT_TAIL:
+            return
+        lane.prompt_end = 0
+        entry = _entry_for(lane, cache := lane.cache.fork(end))
+        if entry.cached < WORTH_REUSING:
+            entry.release()
+            return
+        cache.slide(end - PROMPT_TAIL)
+        # If there is room, the entry is the one to copy the last page, and the lane's pages stay in one run.
+        cache.reserve(cache.length + 1)
+        self._add(entry)
+        self._jobs[entry] = job
+
+    def disown(self, running: Container[object]) -> None:
+        """Frees the private prompts of jobs that no longer run. Their other prompts stay."""
+        for entry in [entry for entry, job in self._jobs.items() if job not in running]:
+            del self._jobs[entry]
+            if entry.is_private:
+                self._remove(entry)
+
+    def trim(self, spared: Container[Lane] = ()) -> None:
+        """Evicts until the limit is kept, or the next entry to go is one of the `spared`."""
+        while self.entries and self.entries[0] not in spared and self._is_over_limit():
             self.evict()
 
     def candidates(self, lane: Lane) -> list[Lane]:
@@ -90,7 +130,7 @@ class PrefixCache:
         hashes = list(block_hashes(entry))
         for old in list(self._by_hash.get(hashes[0], ())):
             ends_alike = hashes[len(self._hashes[old]) - 1 :][:1] == self._hashes[old][-1:]
-            if ends_alike and shared_length(old, entry) == old.cached:
+            if ends_alike and shared_length(old, entry) == old.cached and _shortest(entry) <= _shortest(old):
                 self._remove(old)
         for key in hashes:
             self._by_hash.setdefault(key, []).append(entry)
@@ -99,6 +139,7 @@ class PrefixCache:
 
     def _remove(self, entry: Lane) -> None:
         self.entries.remove(entry)
+        self._jobs.pop(entry, None)
         for key in self._hashes.pop(entry):
             self._by_hash[key].remove(entry)
             if not self._by_hash[key]:
@@ -108,7 +149,20 @@ class PrefixCache:
     def _is_over_limit(self) -> bool:
         # A runner that can hold only so many caches needs most of them for running texts.
         most = min(MAX_ENTRIES, *(entry.runner.max_caches / 4 for entry in self.entries))
-        return len(self.entries) > most or self.size() > self.limit
+        if len(self.entries) > most:
+            return True
+        return self.entries[0].runner.budget.used > self.limit and self.size() > self.limit
+
+
+def _entry_for(lane: Lane, cache: Cache) -> Lane:
+    tokens = lane.tokens[: cache.length]
+    entry = Lane(lane.runner, tokens, lane.variant, cache_salt=lane.cache_salt, is_private=lane.is_private)
+    entry.cache = cache
+    return entry
+
+
+def _shortest(entry: Lane) -> int:
+    return entry.cache.shortest if entry.cache else 0
 
 
 def _is_worth_keeping(lane: Lane) -> bool:

@@ -7,6 +7,7 @@ from counterpoint.engine.jobs.base import AnyJob
 from counterpoint.engine.lane import Lane
 from counterpoint.engine.logits_cache import LogitsCache
 from counterpoint.engine.prefix_cache import WORTH_REUSING, PrefixCache, shared_length
+from counterpoint.engine.speculation import MAX_DRAFT
 from counterpoint.errors import InputError
 from counterpoint.runners.base import Feed
 
@@ -39,6 +40,7 @@ class Scheduler:
     def schedule(self) -> list[ScheduledFeed]:
         """Makes room for the running jobs, admits what else fits, and returns what to feed."""
         self.logits_cache.begin_step(self.running)
+        self._slide_windows()
         self._make_room()
         work: list[ScheduledFeed] = []
         allowance = self.max_step_tokens
@@ -69,10 +71,11 @@ class Scheduler:
             if job.output.done:
                 self.drafted += job.drafted
                 self.accepted += job.accepted
-                self.prefixes.keep(job.live_lanes)
+                self.prefixes.keep(job.live_lanes, job)
                 job.release()
                 self._admission_paused = False
         self.running = [job for job in self.running if not job.output.done]
+        self.prefixes.disown(set(self.running))
 
     def fail_all(self, error: Exception) -> None:
         """Ends every waiting and running job with this error."""
@@ -87,6 +90,23 @@ class Scheduler:
         self.logits_cache.trim(0)
         while self.prefixes.evict():
             pass
+
+    def _slide_windows(self) -> None:
+        """Leaves each running lane only its windows, and what it takes to wind a draft back."""
+        lanes = [(job, lane) for job in self.running for lane in job.live_lanes if lane.runner.has_windows]
+        # This is the last moment at which a lane can start from the chunk that another has just read.
+        for job, lane in lanes:
+            if lane.origin is None and lane in job.lanes_to_feed():
+                self._reuse(job, lane)
+        has_slid = False
+        for job, lane in lanes:
+            length = lane.settled - MAX_DRAFT
+            if lane.cache and lane.cache.can_slide(length):
+                self.prefixes.keep_prompt(lane, job)
+                lane.cache.slide(length)
+                has_slid = True
+        if has_slid:
+            self.prefixes.trim()
 
     def _make_room(self) -> None:
         """Older jobs take memory from younger ones, so the oldest always gets on."""
@@ -184,7 +204,8 @@ class Scheduler:
         self.tokens_reused += gained
         # After a preemption, or while citing, a job reuses more than its prompt.
         if job.lanes and lane is job.lanes[0] and donor not in job.live_lanes and not job.has_run:
-            job.output.cached_tokens += gained
+            # A job that was preempted in its prompt has lost what it reused before.
+            job.output.cached_tokens = min(job.output.cached_tokens, cached_before) + gained
         self.prefixes.touch(donor)
         job.reuses_prefix |= donor not in job.live_lanes
         return True

@@ -7,6 +7,7 @@ from counterpoint.methods.adacad import AdaCAD
 from counterpoint.methods.arr import ARR
 from counterpoint.methods.auto import Auto
 from counterpoint.methods.base import (
+    Asked,
     Branch,
     ContextContrast,
     Contrast,
@@ -39,6 +40,7 @@ __all__ = [
     "COIECD",
     "LGCD",
     "AdaCAD",
+    "Asked",
     "Auto",
     "Branch",
     "Combined",

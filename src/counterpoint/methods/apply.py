@@ -1,7 +1,7 @@
 """Applies a method to raw logits. Bans and infinities are dealt with here, so that no rule has to."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from counterpoint.errors import GenerationError
 from counterpoint.methods.base import Contrast, Method, Ruling, Step
 from counterpoint.methods.maths import plausible
+from counterpoint.transfers import Readout, upload
 
 # Stands in for minus infinity: its exponential is exactly 0, and differences of it are not NaN.
 LOWEST_LOGPROB = -1e4
@@ -43,6 +44,13 @@ class Verdict:
 
 
 def apply_method(
+    method: Method, logits: Sequence[Tensor], *, states: Sequence[Any] | None = None, **settings: Any
+) -> Verdict:
+    """Run a method on `logits` at once. The arguments are those of `open_step` and `judge`."""
+    return judge(method, open_step(method, logits, **settings), states)
+
+
+def open_step(
     method: Method,
     logits: Sequence[Tensor],
     *,
@@ -50,13 +58,13 @@ def apply_method(
     banned: Sequence[Sequence[int] | Tensor] = (),
     eos: tuple[int, ...] = (),
     exits: Sequence[Tensor] = (),
-    states: Sequence[Any] | None = None,
     previous: Sequence[int] = (),
-) -> Verdict:
-    """Run a method's rule on `logits`, which has one [rows, head size] tensor for each branch.
+) -> Step:
+    """Make a rule's inputs from `logits`, which has one [rows, head size] tensor for each branch.
 
     Ids from `vocabulary_size` up are banned in every row, and `banned` lists more ids for each row. `exits`
-    are the logits of early layers. `eos`, `states` and `previous` go into the `Step` as they are.
+    are the logits of early layers. `eos` and `previous` go into the `Step` as they are. If the step has
+    something `observed`, a caller may read that along with other readouts before it calls `judge`.
     """
     main = logits[0]
     width = max(branch.shape[-1] for branch in logits)
@@ -71,9 +79,49 @@ def apply_method(
     allowed[:, vocabulary_size:] = False
     places = [torch.as_tensor(tokens) + row * width for row, tokens in enumerate(banned) if len(tokens)]
     if places:
-        allowed.view(-1).index_fill_(0, torch.cat(places).to(main.device, non_blocking=main.is_cuda), False)
-    step = Step(logprobs, allowed, eos, tuple(map(normalise, exits)), states or [None] * len(main), previous)
+        allowed.view(-1).index_fill_(0, upload(torch.cat(places), main.device), False)
+    step = Step(logprobs, allowed, eos, tuple(map(normalise, exits)), [None] * len(main), previous)
+    observed = run_observe(method, step)
+    return replace(step, observed=Readout(observed)) if observed else step
+
+
+def judge(method: Method, step: Step, states: Sequence[Any] | None = None) -> Verdict:
+    """Run the method's rule on a step from `open_step`, with the method's state for each row."""
+    step = replace(step, states=states) if states else step
     return Verdict(method, step, run_rule(method, step))
+
+
+def step_rows(step: Step, rows: slice) -> Step:
+    """Return some of a step's rows, as a rule with a state needs them: one position after the other."""
+    if rows == slice(0, len(step.allowed)):
+        return step
+    return replace(
+        step,
+        logprobs=tuple(branch[rows] for branch in step.logprobs),
+        allowed=step.allowed[rows],
+        exits=tuple(layer[rows] for layer in step.exits),
+        states=step.states[rows],
+        previous=step.previous[rows],
+        observed=step.observed and step.observed.rows(rows),
+    )
+
+
+def run_observe(method: Method, step: Step) -> Mapping[str, Tensor]:
+    """Return what the method's rule needs on the host, checked here because a whole batch shares the read."""
+    if not _is_built_in_part(method.observe):
+        method, step = _with_numeric_plausibility(method), _copied(step)
+    elif not _is_built_in_part(method.rule):
+        # A user's rule may change the step before it calls an inherited one, which then observes for itself.
+        return {}
+    observed = method.observe(step)
+    if not isinstance(observed, Mapping) or not all(
+        isinstance(tensor, Tensor) and tensor.shape[:1] == step.allowed.shape[:1]
+        for tensor in observed.values()
+    ):
+        raise GenerationError(
+            f"{method.name}'s observe must return tensors by name, with a row for each row."
+        )
+    return observed
 
 
 def run_rule(method: Method, step: Step) -> Ruling:
@@ -101,6 +149,10 @@ def run_mask(method: Method, step: Step, ruling: Ruling) -> Tensor:
 
 def _is_built_in(method: Method) -> bool:
     return type(method).__module__.startswith("counterpoint.")
+
+
+def _is_built_in_part(function: Callable[..., Any]) -> bool:
+    return str(getattr(function, "__module__", None)).startswith("counterpoint.")
 
 
 def _with_numeric_plausibility(method: Method) -> Method:

@@ -11,7 +11,7 @@ import functools
 import os
 import typing
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
@@ -23,6 +23,7 @@ from torch import Tensor
 from counterpoint.errors import invalid_value
 from counterpoint.methods.maths import plausible
 from counterpoint.methods.syntax import write_spec
+from counterpoint.transfers import Readout
 
 T = TypeVar("T")
 # Which matrices an extracted adapter covers: feed-forward, query and value, or every linear layer.
@@ -88,6 +89,8 @@ class Branch:
     """Read the main branch's keys and values, and compute only the current token."""
     exits: tuple[int, ...] = ()
     """Hidden states (0 is the embedding) to put through the output head, for `Step.exits`."""
+    chat_stand_in: str | None = None
+    """If set, this stands in place of `stand_in` in a prompt that a chat template writes."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,18 @@ class Setting:
 
 
 @dataclass(frozen=True)
+class Asked:
+    """What a request asks of the model, which its prompt's tokens do not tell apart from the rest."""
+
+    question: str = ""
+    """The question, or the last user message without its documents, or else the prompt without context."""
+    chat: bool = False
+    """Whether a chat template wrote the prompts."""
+    summary: bool = False
+    """Whether the request's template asks for a summary."""
+
+
+@dataclass(frozen=True)
 class Opening:
     """The facts about a sequence, before its first token, that `Method.opening_state` is given."""
 
@@ -118,8 +133,7 @@ class Opening:
     """Gives a token's text, with any space before it."""
     logprobs: Tensor | None = None
     """When scoring: the main branch's log-probabilities at the prompt's last `prompt_history` positions."""
-    chat: bool = False
-    """Whether the prompts were written by a chat template."""
+    asked: Asked = Asked()
 
 
 @dataclass(frozen=True)
@@ -138,6 +152,8 @@ class Step:
     """The method's state for each row."""
     previous: Sequence[int] = ()
     """The token before each row's, in the main branch. Before the first, it is the prompt's last."""
+    observed: Readout | None = None
+    """What `Method.observe` returned: its `tensors`, and their `values` as lists on the host."""
 
 
 @dataclass(frozen=True)
@@ -189,6 +205,13 @@ class Method(ABC):
     def branches(self) -> tuple[Branch, ...]:
         """Return the branches that the engine must run, the main one first."""
         return (Branch(),)
+
+    def observe(self, step: Step) -> Mapping[str, Tensor]:
+        """Return the tensors that the rule needs on the host, each with a row for each of the step's.
+
+        The engine reads them for the whole batch at once. The step has no `states` yet.
+        """
+        return {}
 
     @abstractmethod
     def rule(self, step: Step) -> Ruling:

@@ -1,7 +1,7 @@
 """Two methods in one, written `adacad + lgcd:base=MODEL`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from counterpoint.errors import InputError
-from counterpoint.methods.apply import LOWEST_LOGPROB, run_mask, run_rule
+from counterpoint.methods.apply import LOWEST_LOGPROB, run_mask, run_observe, run_rule
 from counterpoint.methods.base import (
     Branch,
     ContextContrast,
@@ -77,6 +77,10 @@ class Combined(Method):
         first = state_of(self.context, prompts[:count])
         second = state_of(self.recall, [prompts[0], *prompts[count:]])
         return None if first is None and second is None else (first, second)
+
+    def observe(self, step: Step) -> Mapping[str, Tensor]:
+        """Return what the context method needs on the host. LGCD needs nothing."""
+        return run_observe(self.context, self._context_step(step))
 
     def rule(self, step: Step) -> Ruling:
         """Apply the context method, then LGCD to the distribution that it gives."""

@@ -5,14 +5,14 @@ import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import regex
 
 from counterpoint.methods.base import Opening
 from counterpoint.sentences import Edges, sentence_spans
 from counterpoint.sequences import common_length
-from counterpoint.words import FUNCTION_WORDS, UNSPACED, find_words
+from counterpoint.words import FUNCTION_WORDS, NEGATIONS, UNSPACED, find_words
 
 # A word's first five letters. Shorter words mostly say nothing of a topic.
 STEM_LETTERS = 5
@@ -22,11 +22,10 @@ TEMPLATE_STEMS = frozenset(
     {"above", "answe", "conte", "docum", "focus", "follo", "lengt", "liste", "provi"}
     | {"quest", "refer", "sente", "shoul", "summa", "three", "topic", "using", "words"}
 )
-# Those of the wording for chat models, of the roles' names, and of words for the context itself.
-_CHAT_STEMS = frozenset({"assis", "key", "model", "only", "syste", "text", "think", "user", "word"})
-_MARKUP = regex.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,20}\]")
+_INSTRUCTION = "Using only the references listed above,"
 _SPACED_LETTER = regex.compile(rf"[\w--[_{UNSPACED}]]", regex.V1)
 _SPACED_WORD = regex.compile(rf"{_SPACED_LETTER.pattern}+", regex.V1)
+_FOREIGN_LETTER = regex.compile(rf"[\p{{L}}--[\p{{Latin}}{UNSPACED}]]", regex.V1)
 # Where a script has no spaces, a word may start at any character.
 _UNSPACED_WORD = regex.compile(rf"[{UNSPACED}]{{1,4}}")
 LONGEST_WORD = 40
@@ -36,6 +35,23 @@ _PARTIAL = "\N{REPLACEMENT CHARACTER}"
 _SCRIPTS_WITHOUT_STEMS = frozenset(
     {"CJK", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN", "REPLACEMENT"}
 )
+# A document that holds "no" somewhere is no reason to answer with it.
+_YES_OR_NO = NEGATIONS | {
+    "yes",
+    "ja",
+    "nein",
+    "sí",
+    "sì",
+    "oui",
+    "non",
+    "sim",
+    "да",
+    "нет",
+    "是",
+    "نعم",
+    "لا",
+}
+_FULL_STOPS = frozenset(".!?\N{IDEOGRAPHIC FULL STOP}")
 
 
 @dataclass(frozen=True)
@@ -46,8 +62,7 @@ class Evidence:
     """The question's words, each as far as every one of its tokens. An answer only repeats these."""
     fits: Mapping[str, float]
     """For every start of a word that the context adds, how well its best sentence fits the question, to 1."""
-    pairs: frozenset[tuple[int, int]]
-    """Each token of the context, with the one after it."""
+    is_for_summary: bool
 
     def states_a_fact(self, spelled: str) -> bool:
         """Whether a word that is `spelled` so far could be the answer, and not the sentence around it."""
@@ -55,11 +70,20 @@ class Evidence:
             return True
         return any(map(str.isalnum, spelled)) and spelled not in FUNCTION_WORDS and spelled not in self.asked
 
+    def lacks(self, spelled: str) -> bool:
+        """Whether a fact that is `spelled` so far is a name or a number, and not one of the context's."""
+        return not spelled[:1].islower() and spelled.lower() not in self.fits
+
+
+def is_left_to_the_model(spelled: str) -> bool:
+    """Whether a word says yes or no, or ends a sentence. The context's words have no say in that."""
+    return spelled in _YES_OR_NO or spelled in _FULL_STOPS
+
 
 def spell(begun: str, text: str) -> str:
-    """Return the word so far, in lower case, once a token with this text follows the one that is `begun`."""
+    """Return the word so far, once a token with this text follows the one that is `begun`."""
     goes_on = _SPACED_LETTER.match(begun[-1:]) and _SPACED_LETTER.match(text)
-    return begun + text.lower() if goes_on else word(text)
+    return begun + text if goes_on else text.strip()
 
 
 def word(text: str) -> str:
@@ -78,24 +102,26 @@ def read_evidence(opening: Opening) -> Evidence:
     main, bare = map(list, opening.prompts)
     start = common_length(main, bare)
     end = len(main) - common_length(main[start:][::-1], bare[start:][::-1])
+    pieces = [opening.text_of(token) for token in main[start:end]]
+    # The built-in instruction goes when the context does, but is no part of it.
+    context = "".join(pieces).rsplit(_INSTRUCTION, 1)[0]
 
-    def text(tokens: Sequence[int]) -> str:
-        return "".join(map(opening.text_of, tokens))
-
-    question = main[end:] if asked_stems(text(main[end:])) else main[:start]
-    stems = asked_stems(text(question))
-    asked = frozenset(accumulate(map(opening.text_of, question), spell, initial=""))
-    fits = _word_fits(text(main[start:end]), stems, asked) if stems else {}
-    return Evidence(asked, fits, frozenset(pairwise(main[start:end])))
-
-
-def asked_stems(question: str) -> set[str]:
-    """Return the stems of a question's own words, without those of the templates around it."""
-    words = find_words(_MARKUP.sub(" ", question))
-    return {found.stem for found in words if found.has_content} - TEMPLATE_STEMS - _CHAT_STEMS
+    question, is_for_summary = opening.asked.question.lower(), opening.asked.summary
+    stems = {found.stem for found in find_words(question) if found.has_content} - TEMPLATE_STEMS
+    spellings = set(map(str.lower, accumulate(map(opening.text_of, bare), spell, initial="")))
+    asked = frozenset(spelled for spelled in spellings if spelled in question)
+    offers_facts = stems and not is_for_summary and not _is_spelled_out(pieces)
+    return Evidence(asked, _word_fits(context, stems, asked) if offers_facts else {}, is_for_summary)
 
 
-def sentence_fits(context: str, stems: set[str]) -> dict[Edges, float]:
+def _is_spelled_out(pieces: Sequence[str]) -> bool:
+    """Whether the tokenizer has no words for this script, so that any token starts some word of a context."""
+    with_letters = [word(piece) for piece in pieces if _PARTIAL in piece or any(map(str.isalpha, piece))]
+    fragments = sum(_PARTIAL in piece or bool(_FOREIGN_LETTER.fullmatch(piece)) for piece in with_letters)
+    return 2 * fragments > len(with_letters)
+
+
+def _sentence_fits(context: str, stems: set[str]) -> dict[Edges, float]:
     """Return how well each sentence fits a question: by the `stems` that it holds, the rarer the more."""
     spans = sentence_spans(context, numbers=True)
     shared = [stems & {found.stem for found in find_words(context, *span)} for span in spans]
@@ -105,7 +131,7 @@ def sentence_fits(context: str, stems: set[str]) -> dict[Edges, float]:
 
 
 def _word_fits(context: str, stems: set[str], asked: frozenset[str]) -> dict[str, float]:
-    scores = sentence_fits(context, stems)
+    scores = _sentence_fits(context, stems)
     best = max(scores.values(), default=0) or 1
     fits = {}
     for (start, end), score in sorted(scores.items(), key=lambda item: item[1]):
@@ -116,6 +142,11 @@ def _word_fits(context: str, stems: set[str], asked: frozenset[str]) -> dict[str
                 {found[:length]: score / best for length in range(1, min(len(found), LONGEST_WORD) + 1)}
             )
     return fits
+
+
+def names_a_topic(question: str) -> bool:
+    """Whether a question has a word that is long enough for `is_off_topic` to compare."""
+    return bool(_stems(question).keys() - TEMPLATE_STEMS)
 
 
 def is_off_topic(opening: Opening) -> bool:

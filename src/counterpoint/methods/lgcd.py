@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from statistics import fmean, pstdev
 from typing import Annotated, Literal, Self
 
 import torch
 from pydantic import Field
 from torch import Tensor
+from torch.nn.functional import pad
 
 from counterpoint.errors import InputError
 from counterpoint.methods.base import (
@@ -23,6 +23,7 @@ from counterpoint.methods.base import (
     option,
 )
 from counterpoint.methods.maths import confidence, likeliest, plausible
+from counterpoint.transfers import upload
 
 # The adaptive threshold reads the last HISTORY confidences, once there are LEAST_HISTORY of them.
 HISTORY = 100
@@ -104,11 +105,15 @@ class LGCD(Method):
         """How many of the prompt's confidences start the adaptive threshold's history when scoring."""
         return HISTORY - 1 if self.threshold == "adaptive" else 0
 
-    def initial_state(self, prompt_logprobs: Tensor | None) -> tuple[float, ...] | None:
-        """Return the first history of confidences, or `None` if the threshold is fixed."""
+    def initial_state(self, prompt_logprobs: Tensor | None) -> Tensor | None:
+        """Return the first history of confidences, or `None` if the threshold is fixed.
+
+        A history is [HISTORY], with NaN where the text is shorter. It stays on the device.
+        """
         if self.threshold != "adaptive":
             return None
-        return () if prompt_logprobs is None else tuple(confidence(prompt_logprobs).tolist())
+        known = torch.empty(0) if prompt_logprobs is None else confidence(prompt_logprobs)
+        return pad(known, (HISTORY - len(known), 0), value=math.nan)
 
     def rule(self, step: Step) -> Ruling:
         """Add the base's term wherever the fine-tune's top probability is below the threshold."""
@@ -119,10 +124,9 @@ class LGCD(Method):
         adapted, base = step.logprobs[0], step.logprobs[-1]
         histories = None
         if self.threshold == "adaptive":
-            histories = [
-                (*past, now)[-HISTORY:] for past, now in zip(step.states, sureness.tolist(), strict=True)
-            ]
-            gate = sureness < sureness.new_tensor([_adaptive_threshold(past) for past in histories])
+            past = torch.stack([upload(history, sureness.device) for history in step.states])
+            latest = torch.cat([past[:, 1:], sureness[:, None]], dim=1)
+            gate, histories = _is_below_adaptive_threshold(latest), latest.unbind()
         else:
             gate = sureness < self.threshold
         if self.mix is None:
@@ -149,7 +153,15 @@ class LGCD(Method):
         return ~ruling.gate
 
 
-def _adaptive_threshold(confidences: tuple[float, ...]) -> float:
-    if len(confidences) < LEAST_HISTORY:
-        return 0.9
-    return min(max(fmean(confidences) - 0.5 * pstdev(confidences), 0.1), 0.9)
+def _is_below_adaptive_threshold(histories: Tensor) -> Tensor:
+    """[rows]: whether each history's last confidence is below its mean less half its deviation.
+
+    That threshold is held between 0.1 and 0.9, and is 0.9 while the history is short.
+    """
+    now, known = histories[:, -1], ~histories.isnan()
+    count = known.sum(-1)
+    # Taken from the last confidence, so that rounding cannot open the gate where all are equal.
+    above = (histories - now[:, None]).nan_to_num()
+    mean = above.sum(-1) / count
+    deviation = (((above - mean[:, None]) * known).square().sum(-1) / count).sqrt()
+    return (now < 0.9) & ((count < LEAST_HISTORY) | (now < 0.1) | (mean > 0.5 * deviation))

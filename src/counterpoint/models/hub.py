@@ -21,6 +21,7 @@ from transformers.utils.hub import cached_file
 
 from counterpoint.errors import InputError, first_line
 from counterpoint.models.gguf import is_gguf, locate_gguf
+from counterpoint.models.hub_kernels import without_hub_kernels
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
@@ -52,7 +53,8 @@ def locate_any(name: str | os.PathLike[str]) -> str:
 def loading(name: str) -> Iterator[None]:
     """Turn any error from reading the model `name` into an `InputError` with the cause and a remedy."""
     try:
-        yield
+        with without_hub_kernels(name):
+            yield
     except InputError:
         raise
     # A damaged file makes torch, pickle and tokenizers raise almost anything, even a bare Exception.

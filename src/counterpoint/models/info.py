@@ -36,3 +36,5 @@ class ModelInfo:
     quantised: bool = False
     hidden_states: Literal["any", "last", "none"] = "any"
     """Which layers' hidden states its runner can return."""
+    has_early_exits: bool = False
+    """Whether the output head can take those of early layers too, as DoLa needs."""

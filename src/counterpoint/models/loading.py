@@ -14,6 +14,7 @@ from transformers import (
 
 from counterpoint.errors import InputError
 from counterpoint.models.hub import auto_class, find_file, loading, read_config, read_json
+from counterpoint.models.hub_kernels import check_needs_no_kernel
 from counterpoint.models.peft_folder import attach_adapter, is_for_multimodal_model, peft_base, read_adapter
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -70,6 +71,7 @@ def load_model(name: str, settings: LoadSettings, *, multimodal: bool = False) -
             "are missing or of the wrong shape. Use the checkpoint of a model that generates text."
         )
     assert isinstance(module, PreTrainedModel)
+    check_needs_no_kernel(name, module.config)
     return module
 
 

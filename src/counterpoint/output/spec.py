@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from counterpoint.completion import Usage
-from counterpoint.methods import Method
+from counterpoint.methods import Asked, Method
 from counterpoint.models.info import ModelInfo
 from counterpoint.options import DecodingOptions
 from counterpoint.output.detokenizer import TokenTexts
@@ -24,8 +24,7 @@ class GenerationSpec:
     texts: TokenTexts
     prompt: tuple[int, ...]
     """The main branch's."""
-    chat: bool
-    """Whether a chat template wrote it."""
+    asked: Asked
     continues_text: bool
     """Whether the answer follows the prompt directly, and so keeps a space at its start."""
     phase: Phase
@@ -40,4 +39,4 @@ class GenerationSpec:
 
     def reasoning_splitter(self) -> ReasoningSplitter:
         """A new splitter for the answer. Text that follows a verbatim prompt is not split."""
-        return splitter_for(self.texts.reasoning if self.chat else None, self.phase)
+        return splitter_for(self.texts.reasoning if self.asked.chat else None, self.phase)

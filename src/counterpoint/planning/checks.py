@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from counterpoint.errors import InputError
-from counterpoint.methods import AdaCAD, Branch, Method, Plain, Setting, parse_method
+from counterpoint.methods import AdaCAD, Auto, Branch, Method, Plain, Setting, parse_method
 from counterpoint.methods.base import Lookahead
 from counterpoint.options import DecodingOptions, check_combination, read_options
 from counterpoint.prompts.builder import check_template_fields
@@ -27,7 +27,7 @@ def check_request(request: Request) -> Method:
     return method
 
 
-def choose_method(request: Request) -> Method:
+def choose_method(request: Request, *, scoring: bool = False) -> Method:
     """Checks a request's fields, and returns the method that it names, or else the default for it."""
     request.validate()
     if request.cite:
@@ -36,9 +36,12 @@ def choose_method(request: Request) -> Method:
         check_documents_are_marked(request)
     if request.prompt is None and (request.messages is None or request.template or request.topic):
         check_template_fields(request, find_template(request.template))
-    if request.method is None:
-        return AdaCAD() if RequestContext(request).has_context else Plain()
-    return parse_method(request.method)
+    if request.method is not None:
+        return parse_method(request.method)
+    if not RequestContext(request).has_context:
+        return Plain()
+    # `auto` raises only a few of the likeliest tokens, and a given text may hold any.
+    return AdaCAD() if scoring else Auto()
 
 
 def note_on_unmarked_documents(request: Request) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from counterpoint.methods import Branch, Method
+from counterpoint.methods import Asked, Branch, Method
 from counterpoint.models.base import Model
 from counterpoint.output.detokenizer import TokenTexts
 from counterpoint.output.spec import GenerationSpec
@@ -77,5 +77,4 @@ class ScoringPlan:
     continuations: Sequence[Sequence[int]]
     mask_floor: float | None
     texts: TokenTexts
-    chat: bool
-    """Whether a chat template wrote the prompts."""
+    asked: Asked

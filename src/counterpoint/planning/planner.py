@@ -5,12 +5,11 @@ import secrets
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from counterpoint.completion import Usage
 from counterpoint.errors import InputError, PromptTooLongError
-from counterpoint.methods import Branch, Method, Setting
+from counterpoint.methods import Asked, Branch, Method, Setting
 from counterpoint.methods.base import Lookahead, prepare_method
 from counterpoint.models.base import Model
 from counterpoint.options import CHAT_MAX_TOKENS, DEFAULT_MAX_TOKENS, DecodingOptions, read_options
@@ -27,13 +26,14 @@ from counterpoint.planning.checks import (
 from counterpoint.planning.plan import GenerationPlan, Plan, ScoringPlan
 from counterpoint.planning.store import ModelStore
 from counterpoint.prompts.builder import ANSWER_FOLLOWS
+from counterpoint.prompts.context import RequestContext
 from counterpoint.prompts.continuations import given_tokens, split_continuations
 from counterpoint.prompts.fitting import fit_prompts
 from counterpoint.prompts.omissions import omissions
 from counterpoint.prompts.reasoning_formats import Phase
 from counterpoint.prompts.selection import with_documents_read, with_passages_picked
 from counterpoint.prompts.templates import find_template
-from counterpoint.prompts.wording import with_key_sentence, worded_for_its_script
+from counterpoint.prompts.wording import worded_for_its_script
 from counterpoint.request import PRIVATE, Request, TokenQuery, is_list_of
 from counterpoint.runners.budget import show_size
 from counterpoint.sampling.grammar import Grammars
@@ -109,14 +109,6 @@ class Planner:
             least_room=least_room,
             wanted_room=wanted_room if options.truncate else None,
         )
-        # The key sentence is repeated only where that leaves the whole context, and room for an answer.
-        if has_our_wording and not prompts.truncated_tokens and (pointed := with_key_sentence(worded)):
-            room = max(least_room, min(wanted_room, DEFAULT_MAX_TOKENS))
-            with suppress(PromptTooLongError):
-                prompts = fit_prompts(
-                    pointed, plan.prompters, template_arguments, least_room=room, wanted_room=None
-                )
-                worded = pointed
         plan = self._with_prompts(plan, prompts.tokens)
         max_tokens = self._max_tokens(plan, options, fill_up_to)
 
@@ -132,7 +124,7 @@ class Planner:
             model=self._info,
             texts=self._texts,
             prompt=tuple(prompts.tokens[0]),
-            chat=is_chat,
+            asked=self._asked(request),
             continues_text=(continues_turn or not is_chat) and not self._info.has_encoder,
             phase=self._first_phase(prompts.texts[0]) if is_chat else "answering",
             usage=Usage(prompt_tokens=len(prompts.tokens[0]), truncated_tokens=prompts.truncated_tokens),
@@ -150,7 +142,7 @@ class Planner:
     ) -> ScoringPlan:
         """Plans the scoring of continuations after a request's prompt."""
         request = with_documents_read(request)
-        method = choose_method(request)
+        method = choose_method(request, scoring=True)
         check_scores(method)
         _check_scoring_arguments(request, continuations, mask_floor)
         options = read_options(request.options)
@@ -171,7 +163,7 @@ class Planner:
         for tokens in targets:
             self._check_tokens(tokens, self._info.vocabulary_size, self._info.name)
         self._check_memory(plan, max(map(len, targets), default=0), forks=0)
-        return ScoringPlan(plan, targets, mask_floor, self._texts, self._store.main_builder.is_chat(request))
+        return ScoringPlan(plan, targets, mask_floor, self._texts, self._asked(request))
 
     def _choose_weights(
         self, request: Request, method: Method, options: DecodingOptions, *, scoring: bool
@@ -192,6 +184,11 @@ class Planner:
         if options.chat_template_kwargs and not self._store.main_builder.is_chat(request):
             raise InputError("chat_template_kwargs is set, but this request uses no chat template. Drop it.")
         return Plan(method, [self._store.resolve(branch) for branch in branches], *cache_scope(request))
+
+    def _asked(self, request: Request) -> Asked:
+        template = find_template(request.template)
+        question = RequestContext(request).question or request.contrast_prompt or template.without_context
+        return Asked(question, self._store.main_builder.is_chat(request), template.summary)
 
     def _room_for_answer(self, options: DecodingOptions, fill_up_to: int | None) -> tuple[int, int]:
         """How many tokens of the window a prompt must leave free, and how many `truncate` makes it leave."""

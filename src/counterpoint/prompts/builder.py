@@ -1,16 +1,18 @@
 """Builds one model's prompt for a request, with any context or with none."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from counterpoint.errors import InputError, first_line
+from counterpoint.prompts.call_formats import CallFormat, call_format
 from counterpoint.prompts.context import RequestContext
 from counterpoint.prompts.encoder import TextEncoder
 from counterpoint.prompts.reasoning_formats import reasoning_format
 from counterpoint.prompts.templates import chat_wording, find_template, has_default_wording
+from counterpoint.prompts.tool_turns import SAMPLE_TOOL, TurnForm, has_calls_or_reasoning, with_tools_listed
 from counterpoint.request import Message, Request, Template, TokenPrompt
 
 RESERVED_TEMPLATE_ARGUMENTS = ("tokenize", "add_generation_prompt", "conversation", "messages", "return_dict")
@@ -104,6 +106,19 @@ class PromptBuilder:
         except InputError:  # the template wants its documents in another form
             return False
 
+    @cached_property
+    def _turn_form(self) -> TurnForm:
+        apply: Any = self._tokenizer.apply_chat_template
+        render = partial(apply, tools=[SAMPLE_TOOL], tokenize=False, add_generation_prompt=True)
+        return TurnForm.of(render, call_format(str(self._tokenizer.chat_template)))
+
+    @cached_property
+    def _unlisted_calls(self) -> CallFormat | None:
+        """The model's format of calls, if its template has no place for the tools."""
+        template = str(self._tokenizer.chat_template)
+        calls = call_format(template)
+        return calls if calls and calls.needs_listing(template) else None
+
     def _render(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
         for name in RESERVED_TEMPLATE_ARGUMENTS:
             if name in arguments:
@@ -112,6 +127,11 @@ class PromptBuilder:
             shielded = [
                 self.encoder.shield(turn, keep_markup=turn["role"] == "assistant") for turn in messages
             ]
+            if any(map(has_calls_or_reasoning, shielded)):
+                shielded = list(map(self._turn_form.written, shielded))
+            if arguments.get("tools") and self._unlisted_calls:
+                tools = self.encoder.shield(arguments["tools"])
+                shielded = with_tools_listed(shielded, tools, self._unlisted_calls)
             prompt = str(
                 self._tokenizer.apply_chat_template(
                     shielded,

@@ -44,7 +44,11 @@ class TextEncoder:
         if isinstance(value, str):
             return (self._special if keep_markup else self._control).sub(rf"\g<0>{_BREAK}", value)
         if isinstance(value, Mapping):
-            return {key: self.shield(item, keep_markup=keep_markup) for key, item in value.items()}
+            # Keys too, because a tool's parameters and a call's arguments are named by the user.
+            return {
+                self.shield(key, keep_markup=keep_markup): self.shield(item, keep_markup=keep_markup)
+                for key, item in value.items()
+            }
         if isinstance(value, list | tuple):
             return [self.shield(item, keep_markup=keep_markup) for item in value]
         return value

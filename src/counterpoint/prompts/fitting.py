@@ -45,6 +45,8 @@ class BranchPrompter:
             context = wanted
         elif not wanted:
             context = self.branch.stand_in
+            if self.branch.chat_stand_in is not None and self.builder.is_chat(request):
+                context = self.branch.chat_stand_in
         if request.prompt is None:
             self.check_characters(_characters_beside_context(source))
             return self.builder.write(source, context, template_arguments)

@@ -10,7 +10,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol, Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -27,11 +27,22 @@ Each runner has its own kinds of variant. The engine only passes them on, and co
 """
 
 
-class CacheBlock(Protocol):
+@dataclass(eq=False, kw_only=True)
+class CacheBlock:
     """A piece of cache memory: its `size` in bytes, and how many caches share it."""
 
     size: int
-    owners: int
+    owners: int = 1
+
+    def share(self) -> Self:
+        """Count one more owner, and return the block."""
+        self.owners += 1
+        return self
+
+    def release(self) -> bool:
+        """Count one owner fewer, and return whether that was the last."""
+        self.owners -= 1
+        return not self.owners
 
 
 class Cache(ABC):
@@ -72,6 +83,13 @@ class Cache(ABC):
     def shortest(self) -> int:
         """The fewest tokens that a fork or a truncation can keep. With fewer, it keeps none."""
         return 0
+
+    def can_slide(self, length: int) -> bool:
+        """Whether `slide(length)` would give anything up."""
+        return False
+
+    def slide(self, length: int) -> None:  # noqa: B027
+        """Give up what has left the layers' windows at `length` tokens. `shortest` may rise to `length`."""
 
     @abstractmethod
     def _make_room(self, total: int) -> bool:
@@ -114,12 +132,16 @@ class Output:
         """The bytes that its tensors take."""
         return sum(tensor.nbytes for tensor in (self.logits, *self.exits, self.hidden) if tensor is not None)
 
-    def split(self) -> list[Output]:
-        """Return one output for each position, with its logits and exits."""
-        if len(self.logits) == 1:
-            return [self]
-        columns = (tensor.split(1) for tensor in (self.logits, *self.exits))
-        return [Output(row[0], row[1:]) for row in zip(*columns, strict=True)]
+    @property
+    def rows(self) -> int:
+        """How many positions it has logits for."""
+        return self.logits.shape[0]
+
+    def part(self, start: int, end: int) -> Output:
+        """Return the logits and exits of the positions from `start` up to `end`. Nothing is copied."""
+        if (start, end) == (0, self.rows):
+            return self
+        return Output(self.logits[start:end], tuple(logits[start:end] for logits in self.exits))
 
     @staticmethod
     def joined(parts: Sequence[Output]) -> Output:
@@ -149,6 +171,8 @@ class Runner(ABC):
     """Whether a feed may read another branch's cache, as `lgcd` does with `cache=shared`."""
     forks_freely = False
     """Whether a cache forks and winds back at next to no cost, which speculation and prefix reuse need."""
+    has_windows = False
+    """Whether its caches can `slide`."""
     max_caches: float = math.inf
     """How many caches can hold tokens at once. Past that, a fork is empty and `reserve` refuses."""
 
@@ -195,8 +219,3 @@ class Runner(ABC):
         if cached <= self.rope_switch < total:
             allowance = max(allowance, int(self.rope_switch) + 1 - cached)
         return min(total - cached, allowance)
-
-
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy a tensor to `device`, without waiting for a CUDA device to finish its queue."""
-    return tensor.to(device, non_blocking=device.type == "cuda")

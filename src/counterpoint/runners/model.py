@@ -14,11 +14,6 @@ class RunnerModel(Model):
     origin: Origin | None
     """`None` for a model that the user loaded, and may change between calls."""
 
-    @property
-    @abstractmethod
-    def has_early_exits(self) -> bool:
-        """Whether the output head can take the hidden states of early layers, as DoLa needs."""
-
     @abstractmethod
     def fingerprint(self) -> str:
         """A short hash of the weights, which a probe is tied to. Loading in another dtype keeps it."""

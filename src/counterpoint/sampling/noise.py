@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from counterpoint.runners.base import upload
+from counterpoint.transfers import upload
 
 # NumPy draws for these. For an accelerator it would take longer than the model's pass.
 NUMPY_DEVICES: tuple[str, ...] = ("cpu",)
@@ -23,7 +23,7 @@ def negated_gumbel(keys: Sequence[np.random.SeedSequence], size: int, device: to
         rows = (torch.from_numpy(np.random.default_rng(key).standard_exponential(size)) for key in keys)
         return upload(torch.stack([row.log().float() for row in rows]), device)
     starts = np.stack([key.generate_state(1, np.uint64) for key in keys]).view(np.int64)
-    bits = upload(torch.from_numpy(starts), device) + torch.arange(1, size + 1, device=device) * _STEP
+    bits = upload(starts, device) + torch.arange(1, size + 1, device=device) * _STEP
     bits = (bits ^ _shifted(bits, 30)) * _FIRST
     bits = (bits ^ _shifted(bits, 27)) * _SECOND
     bits ^= _shifted(bits, 31)

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from counterpoint.options import BAN, DecodingOptions
-from counterpoint.runners.base import Output, upload
+from counterpoint.runners.base import Output
 from counterpoint.sampling.grammar import Grammar
 from counterpoint.sampling.noise import negated_gumbel
+from counterpoint.transfers import upload
 
 
 class Sampler:
@@ -84,7 +85,7 @@ def take_rows(tensor: Tensor, rows: Sequence[int]) -> Tensor:
     """Return those rows of a tensor. Consecutive ones are not copied."""
     if list(rows) == list(range(rows[0], rows[0] + len(rows))):
         return tensor[rows[0] : rows[0] + len(rows)]
-    return tensor[_beside(tensor, rows)]
+    return tensor[upload(rows, tensor.device)]
 
 
 def penalise(scores: Tensor, positions: Sequence[Position]) -> Tensor:
@@ -97,7 +98,7 @@ def penalise(scores: Tensor, positions: Sequence[Position]) -> Tensor:
     for changes in (counted, [position.sampler.options.logit_bias for position in positions]):
         entries = [(row, *change) for row, by_token in enumerate(changes) for change in by_token.items()]
         if entries:
-            rows, tokens, amounts = (_beside(scores, column) for column in zip(*entries, strict=True))
+            rows, tokens, amounts = (upload(column, scores.device) for column in zip(*entries, strict=True))
             scores[rows, tokens] += amounts
     return scores
 
@@ -113,8 +114,8 @@ def _add_repetition_penalties(scores: Tensor, positions: Sequence[Position]) -> 
         for position, penalty in zip(positions, penalties, strict=True)
     ]
     pairs = np.stack([np.repeat(np.arange(len(seen)), list(map(len, seen))), np.concatenate(seen)])
-    rows, tokens = _beside(scores, pairs[:, pairs[1] < logits.shape[1]])
-    raw, penalty = logits[rows, tokens].float().nan_to_num(neginf=0.0), _beside(scores, penalties)[rows]
+    rows, tokens = upload(pairs[:, pairs[1] < logits.shape[1]], scores.device)
+    raw, penalty = logits[rows, tokens].float().nan_to_num(neginf=0.0), upload(penalties, scores.device)[rows]
     scores[rows, tokens] += torch.where(raw < 0, raw * penalty, raw / penalty) - raw
 
 
@@ -125,13 +126,15 @@ def draw(scores: Tensor, positions: Sequence[Position]) -> Tensor:
         return _sample(scores, positions)
     tokens = scores.argmax(-1)
     if rows:
-        tokens[_beside(scores, rows)] = _sample(take_rows(scores, rows), [positions[row] for row in rows])
+        tokens[upload(rows, scores.device)] = _sample(
+            take_rows(scores, rows), [positions[row] for row in rows]
+        )
     return tokens
 
 
 def _sample(scores: Tensor, positions: Sequence[Position]) -> Tensor:
     options = [position.sampler.options for position in positions]
-    temperatures = _beside(scores, [[max(chosen.temperature, 1e-30)] for chosen in options])
+    temperatures = upload([[max(chosen.temperature, 1e-30)] for chosen in options], scores.device)
     # Shifted first, so that a tiny temperature cannot overflow.
     tempered = (scores - scores.amax(-1, keepdim=True)) / temperatures
     _filter(tempered, _outside_top_k, [chosen.top_k for chosen in options])
@@ -150,28 +153,23 @@ def _filter(scores: Tensor, removed: Callable[[Tensor, list[Any]], Tensor], sett
     elif rows:
         some = take_rows(scores, rows)
         mask = removed(some, [settings[row] for row in rows])
-        scores[_beside(scores, rows)] = some.masked_fill(mask, -math.inf)
+        scores[upload(rows, scores.device)] = some.masked_fill(mask, -math.inf)
 
 
 def _outside_top_k(scores: Tensor, counts: list[int]) -> Tensor:
     counts = [min(count, scores.shape[1]) for count in counts]
-    last_kept = _beside(scores, [[count - 1] for count in counts])
+    last_kept = upload([[count - 1] for count in counts], scores.device)
     return scores < scores.topk(max(counts)).values.gather(-1, last_kept)
 
 
 def _outside_top_p(scores: Tensor, tails: list[float]) -> Tensor:
     """The unlikeliest tokens whose probabilities add up to a row's tail at most. The best always stays."""
     ascending, order = scores.sort(stable=True)
-    in_tail = ascending.softmax(-1).cumsum(-1) <= _beside(scores, tails)[:, None]
+    in_tail = ascending.softmax(-1).cumsum(-1) <= upload(tails, scores.device)[:, None]
     in_tail[:, -1] = False
     return in_tail.scatter(-1, order, in_tail)
 
 
 def _below_min_p(scores: Tensor, ratios: list[float]) -> Tensor:
     probabilities = scores.softmax(-1)
-    return probabilities < probabilities.amax(-1, keepdim=True) * _beside(scores, ratios)[:, None]
-
-
-def _beside(tensor: Tensor, values: Any) -> Tensor:
-    """The numbers as a tensor on the device of `tensor`."""
-    return upload(torch.as_tensor(values), tensor.device)
+    return probabilities < probabilities.amax(-1, keepdim=True) * upload(ratios, scores.device)[:, None]

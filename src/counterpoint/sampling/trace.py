@@ -11,14 +11,14 @@ from counterpoint.methods.apply import Verdict
 from counterpoint.methods.maths import confidence, jsd
 from counterpoint.output.detokenizer import TokenTexts
 from counterpoint.output.transcript import ChosenToken
-from counterpoint.sampling.readout import Readout
 from counterpoint.sampling.sampler import Position, draw, penalise, take_rows
+from counterpoint.transfers import Readout
 
 RANKED_TOKENS = 20
 
 
 class Choices(Readout):
-    """A token for each of some positions. Records are computed for all at once, and read with the tokens."""
+    """Tokens at each of some positions. Records are computed for all at once, and read with the tokens."""
 
     def __init__(
         self,
@@ -27,9 +27,9 @@ class Choices(Readout):
         tokens: Tensor,
         recorded: Sequence[int] | None = None,
     ) -> None:
-        """`recorded` has the indices of the tokens that may be written. The default is all."""
+        """`tokens` is [positions, alternatives]. `recorded` has the positions that may be written, or all."""
         super().__init__({"token": tokens})
-        self._verdict, self._positions = verdict, positions
+        self.verdict, self._positions = verdict, positions
         if verdict.ruling.gate is not None:
             self.tensors["gate"] = verdict.ruling.gate.to(tokens.device)
         options = {index: positions[index].sampler.options for index in recorded or range(len(positions))}
@@ -44,25 +44,25 @@ class Choices(Readout):
             subset = [positions[index] for index in with_logprobs]
             self.tensors |= _logprob_tensors(verdict, subset, take_rows(tokens, with_logprobs))
 
-    def token(self, index: int) -> int:
-        """The token at that position."""
-        return int(self.values["token"][index])
+    def token(self, index: int, alternative: int = 0) -> int:
+        """One of the tokens at that position."""
+        return int(self.values["token"][index][alternative])
 
-    def chosen(self, index: int, texts: TokenTexts) -> ChosenToken:
-        """The token with its trace and its log-probabilities, where the options ask for them."""
-        gates = self.values.get("gate")
+    def chosen(self, index: int, texts: TokenTexts, alternative: int = 0) -> ChosenToken:
+        """That token with its trace and its log-probabilities, where the options ask for them."""
+        token, gates = self.token(index, alternative), self.values.get("gate")
         gate = None if gates is None else bool(gates[self._positions[index].row])
-        trace = self._trace_step(index, gate, texts) if index in self._traced else None
-        logprobs = self._token_logprobs(index, texts) if index in self._with_logprobs else None
-        return ChosenToken(self.token(index), gate, trace, logprobs)
+        trace = self._trace_step(index, token, gate, texts) if index in self._traced else None
+        logprobs = self._token_logprobs(index, alternative, texts) if index in self._with_logprobs else None
+        return ChosenToken(token, gate, trace, logprobs)
 
-    def _trace_step(self, index: int, gate: bool | None, texts: TokenTexts) -> TraceStep:
+    def _trace_step(self, index: int, token: int, gate: bool | None, texts: TokenTexts) -> TraceStep:
         values, place = self.values, self._traced[index]
-        weight, top = self._verdict.ruling.weight, self._positions[index].sampler.options.trace_top
+        weight, top = self.verdict.ruling.weight, self._positions[index].sampler.options.trace_top
         plain_token = values["plain token"][place]
         return TraceStep(
-            token_id=self.token(index),
-            text=texts.name(self.token(index)),
+            token_id=token,
+            text=texts.name(token),
             weight=float(values["weight"][place]) if isinstance(weight, Tensor) else weight,
             gate=gate,
             divergence=values["divergence"][place] if "divergence" in values else None,
@@ -76,7 +76,7 @@ class Choices(Readout):
 
     def _rankings(self, place: int, top: int, texts: TokenTexts) -> tuple[Ranking, ...]:
         """The best tokens of each branch, and last those of the method."""
-        names = [name for name, _ in _views(self._verdict)] + ["contrasted"]
+        names = [name for name, _ in _views(self.verdict)] + ["contrasted"]
         columns = (self.values[name][place] for name in ("ranked", "ranked shares", "ranked count"))
         rankings = []
         for name, tokens, shares, count in zip(names, *columns, strict=True):
@@ -86,10 +86,12 @@ class Choices(Readout):
             )
         return tuple(rankings)
 
-    def _token_logprobs(self, index: int, texts: TokenTexts) -> TokenLogprobs:
+    def _token_logprobs(self, index: int, alternative: int, texts: TokenTexts) -> TokenLogprobs:
         place = self._with_logprobs[index]
         count = min(self._positions[index].sampler.options.logprobs or 0, self.values["candidates"][place])
-        columns = (self.values[name][place][: 1 + count] for name in ("listed", "model", "contrasted"))
+        first = len(self.values["token"][index])
+        rows = (self.values[name][place] for name in ("listed", "model", "contrasted"))
+        columns = ([row[alternative], *row[first : first + count]] for row in rows)
         written, *top = (
             Logprob(token, texts.name(token), model, contrasted)
             for token, model, contrasted in zip(*columns, strict=True)
@@ -145,12 +147,12 @@ def _rank_correlation(ruled: Sequence[float]) -> float:
 
 
 def _logprob_tensors(verdict: Verdict, positions: Sequence[Position], tokens: Tensor) -> dict[str, Tensor]:
-    """The log-probabilities of each position's token, and after it those of the method's best tokens."""
+    """The log-probabilities of each position's tokens, and after them those of the method's best tokens."""
     rows = [position.row for position in positions]
     contrasted = take_rows(verdict.scores, rows).log_softmax(-1)
     top = max(position.sampler.options.logprobs or 0 for position in positions)
     best = contrasted.topk(min(top, contrasted.shape[1])).indices
-    listed = torch.cat([tokens.clamp_min(0)[:, None], best], dim=1)
+    listed = torch.cat([tokens.clamp_min(0), best], dim=1)
     return {
         "listed": listed,
         "model": take_rows(verdict.step.logprobs[0], rows).gather(-1, listed),

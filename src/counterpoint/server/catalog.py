@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from counterpoint.errors import InputError
 from counterpoint.llm import LLM
-from counterpoint.methods import CD, LGCD, AdaCAD, Combined, Method, Plain, known_methods, parse_method
+from counterpoint.methods import CD, LGCD, Auto, Combined, Method, Plain, known_methods, parse_method
 from counterpoint.methods.base import AdapterFolder, ExtractedFrom
 from counterpoint.methods.syntax import read_spec, split_spec, write_spec
 from counterpoint.models.gguf import is_gguf, locate_gguf
@@ -74,7 +74,7 @@ class Catalog:
             self._locations[WeightsName("adapter", name)] = _location(folder.removesuffix(UNVERIFIED))
             if folder.endswith(UNVERIFIED):
                 self._unverified.add(name)
-        self.default = AdaCAD() if settings.method is None else self._adopt(parse_method(settings.method))
+        self.default = Auto() if settings.method is None else self._adopt(parse_method(settings.method))
 
         self._names_of_paths = {
             location: weights.name

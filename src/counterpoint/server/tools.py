@@ -13,10 +13,7 @@ from transformers.utils.chat_parsing.response_templates import ResponseTemplate,
 
 from counterpoint.errors import first_line, warn
 from counterpoint.output.detokenizer import TokenTexts
-from counterpoint.prompts.reasoning_formats import REASONING_FIELDS, THINK_TAGS
-from counterpoint.sampling.grammar import ANY_TEXT, Grammars, schema_as_lark
-from counterpoint.server.body import LenientModel
-from counterpoint.server.call_formats import (
+from counterpoint.prompts.call_formats import (
     SAMPLE_ARGUMENTS,
     SAMPLE_NAME,
     TAGGED_JSON,
@@ -25,23 +22,16 @@ from counterpoint.server.call_formats import (
     parsed_functions,
     response_template,
 )
+from counterpoint.prompts.reasoning_formats import REASONING_FIELDS, THINK_TAGS
+from counterpoint.prompts.tool_turns import SAMPLE_CALL, SAMPLE_TOOL
+from counterpoint.sampling.grammar import ANY_TEXT, Grammars, schema_as_lark
+from counterpoint.server.body import LenientModel
 from counterpoint.server.errors import refusal
 from counterpoint.server.token_parser import ControlTokens, TokenParser
 
-_SAMPLE_TOOL = {"name": SAMPLE_NAME, "description": "", "parameters": {"type": "object", "properties": {}}}
 _SAMPLE: list[Any] = [
     {"role": "user", "content": "Call it."},
-    {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [
-            {
-                "id": "call00000",
-                "type": "function",
-                "function": {"name": SAMPLE_NAME, "arguments": SAMPLE_ARGUMENTS},
-            }
-        ],
-    },
+    {"role": "assistant", "content": "", "tool_calls": [SAMPLE_CALL]},
 ]
 
 
@@ -93,7 +83,8 @@ class ToolFormat:
 
         self._template = _own_response_template(tokenizer)
         has_own_calls = self._template is not None and "tool_calls" in self._template.fields
-        self._calls = None if has_own_calls else call_format(chat_template)
+        known = call_format(chat_template)
+        self._calls = None if has_own_calls else known
         if self._calls:
             # Many fine-tunes of Qwen2.5 reason in these tags, and keep a template that does not show them.
             reasoning = texts.reasoning or (THINK_TAGS if self._calls is TAGGED_JSON else None)
@@ -101,7 +92,8 @@ class ToolFormat:
         self._controls = ControlTokens(markup | texts.special)
 
         fields = self._template.fields if self._template else {}
-        self.can_call = "tool_calls" in fields and "tools" in chat_template
+        shows_tools = "tools" in chat_template or bool(known and known.needs_listing(chat_template))
+        self.can_call = "tool_calls" in fields and shows_tools
         self.parses_reasoning = not texts.reasoning and any(name in fields for name in REASONING_FIELDS)
         """Whether only the response parser can tell this model's reasoning from its answer."""
         self.can_reason = bool(texts.reasoning) or (self.parses_reasoning and not self._calls)
@@ -158,6 +150,8 @@ class ToolFormat:
         several = offer.parallel and offer.required_name is None
         repeats = several and after is not None and self._template.fields["tool_calls"].repeats
         calls = 'call ("\\n"? call)*' if repeats else "call"
+        if self._calls and any(self._calls.around):
+            calls = f" {calls} ".join(map(literal, self._calls.around))
         if offer.must_call:
             return "\n".join([f"start: {calls}", *rules])
         lead = self._grammars.answer_start
@@ -166,7 +160,8 @@ class ToolFormat:
                 [f"start: {calls} | {lead} answer", f"answer: %lark {{\n{answer_grammar}\n}}", *rules]
             )
         # Free text could spell out a call that escapes its schema, unless a control token opens it.
-        if not literal(before).startswith("<"):
+        opening = self._calls.around[0] if self._calls else ""
+        if not literal(opening + before).startswith("<"):
             raise refusal("tools", "with strict need tool_choice set to required on this model. Drop strict.")
         start = f"{calls} | {lead} {ANY_TEXT}" if lead else f"{ANY_TEXT} ({calls})?"
         return "\n".join([f"start: {start}", *rules])
@@ -186,7 +181,7 @@ class ToolFormat:
             return self._calls.sample
         assert self._template is not None
         try:
-            tools: list[Any] = [{"type": "function", "function": _SAMPLE_TOOL}]
+            tools: list[Any] = [SAMPLE_TOOL]
             text = self._tokenizer.apply_chat_template(_SAMPLE, tools=tools, tokenize=False)
         except Exception:  # a template is a program, and can raise anything
             return ""

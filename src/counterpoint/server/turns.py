@@ -45,6 +45,9 @@ class ChatMessage(LenientModel):
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None
+    """What other servers call the reasoning, as they do `thinking`. Either is read if it is a string."""
+    thinking: Any = None
     tool_calls: List[ToolCall] | None = None
     tool_call_id: str | None = None
     function_call: CalledFunction | None = None
@@ -82,7 +85,8 @@ def _read_message(message: ChatMessage, place: str) -> Message:
     turn = message.model_dump(
         exclude_none=True, exclude={"content", "refusal", "tool_calls", "function_call"}
     )
-    turn = {name: value for name, value in turn.items() if value != []}
+    # Some clients send an object or a list as the reasoning, which a template would fail on or print.
+    turn = {name: value for name, value in turn.items() if isinstance(value, str)}
     # Llama's templates, among others, take a message with an empty list of calls for a call.
     if calls := [call.model_dump(exclude_none=True) for call in _calls(message)]:
         for call in calls:

@@ -32,7 +32,7 @@ class VllmJob(BaseJob[TextHandle]):
             method=str(spec.method),
             # The seed is fixed here, because every rank of a tensor-parallel model draws for itself.
             options=spec.options.model_copy(update={"seed": sampler.seed, "chat_template_kwargs": {}}),
-            chat=spec.chat,
+            asked=spec.asked,
             phase=spec.phase,
             sample_index=sampler.sample_index,
             twin_prompt=list(branches[1].prompt) if len(branches) > 1 else None,

@@ -8,7 +8,7 @@ from counterpoint.engine.base import BaseJob, H
 from counterpoint.engine.lane import Lane, extend_all
 from counterpoint.errors import GenerationError
 from counterpoint.sampling.batch import SampleRequest
-from counterpoint.sampling.readout import Readout
+from counterpoint.transfers import Readout
 
 Need = Sequence[Lane] | SampleRequest | Readout
 """What a job waits for: the model's outputs on these lanes, tokens to be sampled, or tensors to be read."""

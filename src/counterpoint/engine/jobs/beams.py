@@ -4,15 +4,13 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from counterpoint.engine.jobs.base import Need, Steps
 from counterpoint.engine.jobs.text import TextJob
 from counterpoint.engine.lane import Lane
 from counterpoint.output.transcript import Transcript
-from counterpoint.runners.base import Output, upload
+from counterpoint.runners.base import Output
 from counterpoint.sampling.sampler import penalise
-from counterpoint.sampling.trace import Choices
+from counterpoint.transfers import upload
 
 
 @dataclass(frozen=True)
@@ -48,25 +46,24 @@ class BeamSearchJob(TextJob):
         by_beam = [[lane.take() for lane in beam.lanes] for beam in beams]
         outputs = [Output.joined(rows) for rows in zip(*by_beam, strict=True)]
         texts = [beam.lanes[0].tokens for beam in beams]
-        verdict = self._apply_rule(outputs, texts, [beam.state for beam in beams])
+        verdict = yield from self._apply_rule(outputs, texts, [beam.state for beam in beams])
         positions = self._positions(outputs[0], texts)
         scores = penalise(verdict.scores, positions)  # [beams, vocabulary]
-        totals = scores + upload(torch.tensor([[beam.total] for beam in beams]), scores.device)
+        totals = scores + upload([[beam.total] for beam in beams], scores.device)
         # Enough candidates that `width` remain when every beam offers every stop token.
-        best = yield from self._best(totals, width * max(2, 1 + len(self.sampler.stop_tokens)))
-        tokens = upload(torch.tensor([token for _, _, token in best]), scores.device)
-        choices = Choices(verdict, [positions[row] for _, row, _ in best], tokens)
-        yield choices
+        count = width * max(2, 1 + len(self.sampler.stop_tokens))
+        choices, best = yield from self._best(verdict, positions, totals, count)
 
         successors: list[Beam] = []
-        for rank, (total, row, token) in enumerate(best):
+        for rank, (total, row, alternative) in enumerate(best):
             if len(successors) == width:
                 break
             parent = beams[row]
             transcript = parent.transcript.fork()
-            transcript.add(choices.chosen(rank, self.spec.texts))
+            chosen = choices.chosen(row, self.spec.texts, alternative)
+            transcript.add(chosen)
             if not transcript.finish_reason:
-                lanes = self._fork(parent.lanes, [token], self.lanes)
+                lanes = self._fork(parent.lanes, [chosen.token], self.lanes)
                 successors.append(Beam(lanes, transcript, verdict.state(row), total))
             elif rank < width:
                 finished.append((self._ranking_score(total, transcript), transcript))

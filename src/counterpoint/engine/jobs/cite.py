@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from counterpoint.completion import Citation, Completion
+from counterpoint.engine.jobs.base import Need
 from counterpoint.engine.jobs.score import read_text
 from counterpoint.engine.lane import Lane
 from counterpoint.errors import GenerationError
@@ -17,9 +18,7 @@ from counterpoint.runners.base import Output
 from counterpoint.sentences import sentence_spans
 
 
-def cite(
-    lane: Lane, spec: GenerationSpec, completion: Completion
-) -> Generator[Sequence[Lane], None, list[Citation]]:
+def cite(lane: Lane, spec: GenerationSpec, completion: Completion) -> Generator[Need, None, list[Citation]]:
     """Returns a citation for each sentence. Every reading reuses `lane`, which holds the main branch."""
     omitted, sentences = spec.omissions, sentence_spans(completion.text, numbers=True)
     assert omitted is not None
@@ -54,7 +53,7 @@ def cite(
 
 def _read_answer(
     lane: Lane, spec: GenerationSpec, prompt: Sequence[int], answer: list[int]
-) -> Generator[Sequence[Lane], None, Tensor]:
+) -> Generator[Need, None, Tensor]:
     """[tokens]: the log-probability of each of the answer's tokens after this prompt."""
     if spec.model.has_encoder:
         lane.release()

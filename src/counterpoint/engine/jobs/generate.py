@@ -12,11 +12,11 @@ from counterpoint.engine.lane import Lane
 from counterpoint.engine.speculation import MAX_DRAFT, Draft, Drafter, NgramDrafter, RivalDrafter, break_even
 from counterpoint.output.handle import TextHandle
 from counterpoint.runners.base import Output
-from counterpoint.sampling.batch import SampleRequest, apply_rule
+from counterpoint.sampling.batch import SampleRequest, accelerator_group_rows, apply_rule
 from counterpoint.sampling.sampler import Sampler
 
-Pending = list[list[Output]]
-"""For each branch, its output at each position that is still to be sampled."""
+Pending = list[Output]
+"""For each branch, its output at the positions that are still to be sampled. A lazy lane may have fewer."""
 
 
 class GenerateJob(TextJob):
@@ -54,18 +54,21 @@ class GenerateJob(TextJob):
         for lane, prompt_length in zip(self.lanes, self._prompt_lengths, strict=True):
             lane.tokens[prompt_length + len(self._transcript) :] = draft.tokens
         yield [lane.ask(len(draft.tokens) + 1) for lane in self.lanes if lane is not self._lazy_lane]
-        return [draft.rival_rows if lane is self._lazy_lane else lane.take().split() for lane in self.lanes]
+        pending = [lane.take() for lane in self.lanes if lane is not self._lazy_lane]
+        if self._lazy_lane:
+            pending.append(Output.joined(draft.rival_rows) if draft.rival_rows else pending[0].part(0, 0))
+        return pending
 
     def _verify(self, draft: Draft, pending: Pending) -> Generator[Need, None, list[int]]:
         """Samples and writes tokens for as long as they agree with the draft, and returns them."""
         written: list[int] = []
         while not self._transcript.finish_reason and written == draft.tokens[: len(written)]:
-            if self._lazy_lane and not pending[-1]:
+            if self._lazy_lane and not pending[-1].rows:
                 pending[-1] = yield from self._lazy_outputs(self._lazy_lane, pending[0])
             request = self._sample_request(pending)
             yield request
-            written += self._accept(request, draft.tokens[len(written) :])
-            pending = [rows[request.rows :] for rows in pending]
+            written += self._accept(request)
+            pending = [output.part(request.rows, output.rows) for output in pending]
         return written
 
     def _learn(self, drafter: Drafter, draft: Draft, written: list[int]) -> None:
@@ -80,40 +83,43 @@ class GenerateJob(TextJob):
             lane.truncate(prompt_length + len(self._transcript) - 1)
             lane.tokens.append(last_token)
 
-    def _lazy_outputs(self, lane: Lane, main_rows: list[Output]) -> Generator[Need, None, list[Output]]:
+    def _lazy_outputs(self, lane: Lane, main: Output) -> Generator[Need, None, Output]:
         """Runs the second model, unless it cannot change the next token. Then the main output stands in."""
-        options, first = self.spec.options, main_rows[:1]
+        options, first = self.spec.options, main.part(0, 1)
         if not options.trace and options.logprobs is None:
-            verdict = apply_rule([self._sample_request([first, first])])
+            verdict = apply_rule(self._sample_request([first, first]))
             if self.spec.method.settled(verdict.ruling, verdict.candidates)[0]:
                 return first
-        yield [lane.ask(len(main_rows))]
-        return lane.take().split()
+        yield [lane.ask(main.rows)]
+        return lane.take()
 
     def _sample_request(self, pending: Pending) -> SampleRequest:
-        # A rule with state must see the positions in turn.
-        count = min(map(len, pending)) if self._state is None else 1
+        # A rule with state sees the positions in turn. Where reads are free, it stops at a wrong guess.
+        stops_early = self._state is not None and pending[0].logits.is_cpu
+        count = 1 if stops_early else min(output.rows for output in pending)
         position = len(self._transcript)
         return SampleRequest(
             method=self.spec.method,
             sampler=self.sampler,
             vocabulary_size=self.spec.model.vocabulary_size,
-            outputs=[Output.joined(rows[:count]) for rows in pending],
+            outputs=[output.part(0, count) for output in pending],
             position=position,
             seen=self.lanes[0].tokens,
             seen_count=self._prompt_lengths[0] + position,
             state=self._state,
         )
 
-    def _accept(self, request: SampleRequest, guesses: list[int]) -> list[int]:
+    def _accept(self, request: SampleRequest) -> list[int]:
         """Writes the sampled tokens, up to and including the first that was not guessed."""
+        written = []
         for row in range(request.rows):
             chosen = request.chosen_at(row, self.spec.texts)
             self._publish(self._transcript.add(chosen), self._transcript)
             self._state = request.state_after(row)
-            if self._transcript.finish_reason or [chosen.token] != guesses[row : row + 1]:
-                return request.tokens[: row + 1]
-        return request.tokens
+            written.append(chosen.token)
+            if self._transcript.finish_reason or not request.follows_draft(row, chosen.token):
+                break
+        return written
 
     def _drafter(self) -> Drafter:
         if not (self._speculation and all(lane.runner.forks_freely for lane in self.lanes)):
@@ -125,6 +131,10 @@ class GenerateJob(TextJob):
 
     def _draft_limit(self) -> int:
         limit = min(MAX_DRAFT, self.spec.max_tokens - len(self._transcript) - 1)
+        if self.lanes[0].runner.device.type != "cpu":
+            # The batch's drafts share one call of the rule, which bounds a step's operations and memory.
+            share = accelerator_group_rows(self.spec.model.embedding_rows) // self.batch_size
+            limit = min(limit, max(share - 1, 0))
         for lane in self.lanes:
             # A draft must not tip long RoPE over its switch before the text itself does.
             if len(lane.tokens) <= lane.runner.rope_switch:

@@ -1,8 +1,8 @@
 """Scores given continuations. They fork from one prompt, and each is fed whole."""
 
 import math
-from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 
 from counterpoint.completion import Score
-from counterpoint.engine.jobs.base import Job, Steps
+from counterpoint.engine.jobs.base import Job, Need, Steps
 from counterpoint.engine.lane import Lane
-from counterpoint.methods import Opening
-from counterpoint.methods.apply import LOWEST_LOGPROB, Verdict, apply_method, no_finite_score
+from counterpoint.methods import Opening, Step
+from counterpoint.methods.apply import LOWEST_LOGPROB, Verdict, judge, no_finite_score, open_step, step_rows
 from counterpoint.methods.maths import confidence
 from counterpoint.output.handle import OutputHandle
 from counterpoint.planning.plan import ScoringPlan
 from counterpoint.runners.base import Output
 from counterpoint.sequences import common_length
+from counterpoint.transfers import Readout, upload
 
 # These bound the logits and the forks that are held at once.
 ROUND_POSITIONS = 256
@@ -48,11 +49,12 @@ def read_text(
     measure: Callable[[Output, Tensor], Tensor],
     *,
     hidden: bool = False,
-) -> Generator[Sequence[Lane], None, Tensor]:
+) -> Generator[Need, None, Tensor]:
     """Reads one text after a prompt, from inside any job. The lane keeps what it has of the prompt.
 
     `measure` gets the outputs that predict some of the text's tokens, and those tokens, and returns a row for
-    each. Only those rows are kept, and they are returned in order. `hidden` also asks for hidden states.
+    each. Only those rows are kept, and they are returned in order, on the CPU. `hidden` also asks for
+    hidden states.
     """
     rows = []
     for start in range(0, len(text), ROUND_POSITIONS):
@@ -62,8 +64,10 @@ def read_text(
         lane.tokens = tokens
         yield [lane.ask(len(targets), len(targets) if hidden else 0)]
         output = lane.take()
-        rows.append(measure(output, torch.tensor(targets, device=output.logits.device)).cpu())
-    return torch.cat(rows)
+        rows.append(measure(output, upload(targets, output.logits.device)))
+    readout = Readout({"rows": torch.cat(rows)})
+    yield readout
+    return readout.on_host["rows"]
 
 
 class ScoreJob(Job[OutputHandle[list[Score]]]):
@@ -72,7 +76,7 @@ class ScoreJob(Job[OutputHandle[list[Score]]]):
     def __init__(self, lanes: Sequence[Lane], scoring: ScoringPlan) -> None:
         super().__init__(lanes, OutputHandle())
         self._method = scoring.plan.method
-        self._texts, self._chat = scoring.texts, scoring.chat
+        self._texts, self._asked = scoring.texts, scoring.asked
         self._vocabulary_size = scoring.plan.branches[0].model.info.vocabulary_size
         self._mask_floor = scoring.mask_floor
         self._continuations = [Continuation(tokens) for tokens in scoring.continuations]
@@ -88,7 +92,7 @@ class ScoreJob(Job[OutputHandle[list[Score]]]):
         if history:
             yield [main.ask(history)]
             prompt_logprobs = main.take().logits.float().log_softmax(-1).clamp_min(LOWEST_LOGPROB)
-        opening = Opening(prompts, self._texts.name, prompt_logprobs, self._chat)
+        opening = Opening(prompts, self._texts.name, prompt_logprobs, self._asked)
         initial_state = self._method.opening_state(opening)
 
         queue = deque(item for item in self._continuations if item.tokens)
@@ -100,8 +104,8 @@ class ScoreJob(Job[OutputHandle[list[Score]]]):
                 for lane, last in zip(item.lanes, last_tokens, strict=True):
                     lane.tokens += [last, *item.tokens][item.scored : item.scored + count]
             yield [lane.ask(count) for item, count in batch for lane in item.lanes]
-            for item, count in batch:
-                self._score(item, [lane.take() for lane in item.lanes], count, last_tokens[0])
+            yield from self._score([item for item, _ in batch], last_tokens[0])
+            for item, _ in batch:
                 if item.scored == len(item.tokens):
                     self.drop(item.lanes)
                 else:
@@ -124,33 +128,66 @@ class ScoreJob(Job[OutputHandle[list[Score]]]):
             room -= count
         return batch
 
-    def _score(self, item: Continuation, outputs: list[Output], count: int, prompt_end: int) -> None:
+    def _score(self, items: Sequence[Continuation], prompt_end: int) -> Steps:
+        """Scores the tokens that were just fed, in two reads at most."""
+        opened: list[Iterable[Step]] = []
+        observed: list[Readout] = []
+        for item in items:
+            outputs = [lane.take() for lane in item.lanes]
+            steps: Iterable[Step] = self._open(item, outputs, prompt_end)
+            # A CPU makes each step only when its turn comes, and has nothing to read.
+            if not outputs[0].logits.is_cpu:
+                steps = list(steps)
+                observed += [step.observed for step in steps if step.observed]
+            opened.append(steps)
+        if observed:
+            yield Readout({}, observed)
+        readouts = [self._measure(item, opened.pop(0)) for item in items]
+        yield Readout({}, readouts)
+        for item, readout in zip(items, readouts, strict=True):
+            found = readout.values
+            item.score += sum(found["logprob"])
+            item.greedy = item.greedy and all(found["greedy"])
+            item.confidences += found["confidence"]
+            if "gate" in found:
+                item.gates_opened = (item.gates_opened or 0) + sum(found["gate"])
+            if math.isnan(item.score):
+                raise no_finite_score(self._method)
+
+    def _open(self, item: Continuation, outputs: list[Output], prompt_end: int) -> Iterator[Step]:
+        """The steps for the outputs' positions, each with as many rows as suit the device."""
+        count = len(outputs[0].logits)
         at_once = CPU_RULE_ROWS if outputs[0].logits.is_cpu else count
-        text = [prompt_end, *item.tokens]
-        # A rule with state must see the positions in turn.
-        most = at_once if item.state is None else 1
-        for start in range(0, count, most):
-            size = min(most, count - start)
-            rows = slice(start, start + size)
-            verdict = apply_method(
+        previous = [prompt_end, *item.tokens][item.scored : item.scored + count]
+        for start in range(0, count, at_once):
+            rows = slice(start, start + at_once)
+            yield open_step(
                 self._method,
                 [output.logits[rows] for output in outputs],
                 vocabulary_size=self._vocabulary_size,
                 exits=[logits[rows] for logits in outputs[0].exits],
-                states=[item.state] * size,
-                previous=text[item.scored : item.scored + size],
+                previous=previous[rows],
             )
-            tokens = item.tokens[item.scored : item.scored + size]
-            targets = torch.tensor(tokens, device=verdict.step.allowed.device)
-            item.score += float(self._logprobs(verdict, targets[:, None]).sum())
-            item.greedy = item.greedy and bool((verdict.scores.argmax(-1) == targets).all())
-            item.confidences += confidence(verdict.step.logprobs[0]).tolist()
-            if verdict.ruling.gate is not None:
-                item.gates_opened = (item.gates_opened or 0) + int(verdict.ruling.gate.sum())
-            item.state = verdict.state(size - 1)
-            item.scored += size
-        if math.isnan(item.score):
-            raise no_finite_score(self._method)
+
+    def _measure(self, item: Continuation, steps: Iterable[Step]) -> Readout:
+        """Applies the rule, and moves `item` on. The readout has numbers for each token."""
+        columns: dict[str, list[Tensor]] = defaultdict(list)
+        for step in steps:
+            count = len(step.allowed)
+            targets = upload(item.tokens[item.scored : item.scored + count], step.allowed.device)
+            # A rule with state must see the positions in turn.
+            size = count if item.state is None else 1
+            for start in range(0, count, size):
+                rows = slice(start, start + size)
+                verdict = judge(self._method, step_rows(step, rows), [item.state] * size)
+                columns["logprob"].append(self._logprobs(verdict, targets[rows, None])[:, 0])
+                columns["greedy"].append(verdict.scores.argmax(-1) == targets[rows])
+                columns["confidence"].append(confidence(verdict.step.logprobs[0]))
+                if verdict.ruling.gate is not None:
+                    columns["gate"].append(verdict.ruling.gate)
+                item.state = verdict.state(size - 1)
+            item.scored += count
+        return Readout({name: torch.cat(parts) for name, parts in columns.items()})
 
     def _logprobs(self, verdict: Verdict, targets: Tensor) -> Tensor:
         allowed = verdict.step.allowed

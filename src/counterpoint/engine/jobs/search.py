@@ -7,9 +7,9 @@ import torch
 from counterpoint.engine.jobs.base import Steps
 from counterpoint.engine.jobs.text import TextJob
 from counterpoint.methods.base import Lookahead
-from counterpoint.runners.base import Output, upload
+from counterpoint.runners.base import Output
 from counterpoint.sampling.sampler import penalise
-from counterpoint.sampling.trace import Choices
+from counterpoint.transfers import Readout, upload
 
 
 class SearchJob(TextJob):
@@ -25,22 +25,21 @@ class SearchJob(TextJob):
         history = output.hidden.float()  # [positions, hidden size]
 
         while not transcript.finish_reason:
-            verdict = self._apply_rule([output], [lane.tokens], [None])
+            verdict = yield from self._apply_rule([output], [lane.tokens], [None])
             positions = self._positions(output, [lane.tokens])
-            best = yield from self._best(penalise(verdict.scores, positions), method.width)
-            scores, _, tokens = zip(*best, strict=True)
-            trials = [self._fork([lane], [token], [lane])[0] for token in tokens]
+            scores = penalise(verdict.scores, positions)
+            choices, best = yield from self._best(verdict, positions, scores, method.width)
+            trials = [self._fork([lane], [choices.token(0, place)], [lane])[0] for place in range(len(best))]
             yield [trial.ask(hidden=1) for trial in trials]
             outputs = [trial.take() for trial in trials]
             hidden = Output.joined(outputs).hidden
             assert hidden is not None
-            probabilities = upload(torch.tensor(scores), hidden.device).exp()
-            first = method.rank(probabilities, hidden.float(), history).argmax()[None]
-            choices = Choices(verdict, positions, upload(torch.tensor(tokens), hidden.device)[first])
-            yield choices
+            probabilities = upload([score for score, _, _ in best], hidden.device).exp()
+            ranking = Readout({"winner": method.rank(probabilities, hidden.float(), history).argmax()})
+            yield ranking
 
-            choice = choices.chosen(0, self.spec.texts)
-            winner = tokens.index(choice.token)
+            winner = ranking.values["winner"]
+            choice = choices.chosen(0, self.spec.texts, winner)
             if choice.trace:
                 # The choice is not a distribution: either all of it moved, or none.
                 effect = float(choice.token != choice.trace.plain_token_id)

@@ -13,12 +13,12 @@ from counterpoint.engine.jobs.base import Job, Need, Steps
 from counterpoint.engine.jobs.cite import cite
 from counterpoint.engine.lane import Lane
 from counterpoint.methods import Opening
-from counterpoint.methods.apply import Verdict, apply_method, no_finite_score
+from counterpoint.methods.apply import Verdict, judge, no_finite_score, open_step
 from counterpoint.output.handle import TextHandle
 from counterpoint.output.transcript import Transcript
 from counterpoint.runners.base import Output
-from counterpoint.sampling.readout import Readout
 from counterpoint.sampling.sampler import Position, Sampler
+from counterpoint.sampling.trace import Choices
 
 
 class Reviewer(Protocol):
@@ -85,37 +85,50 @@ class TextJob(Job[TextHandle]):
 
     def _opening_state(self) -> Any:
         prompts = [lane.source or lane.tokens for lane in self.lanes]
-        return self.spec.method.opening_state(Opening(prompts, self.spec.texts.name, chat=self.spec.chat))
+        return self.spec.method.opening_state(Opening(prompts, self.spec.texts.name, asked=self.spec.asked))
 
     # Beam search and contrastive search choose tokens themselves, with the three methods below.
 
     def _apply_rule(
         self, outputs: Sequence[Output], texts: Sequence[list[int]], states: Sequence[Any]
-    ) -> Verdict:
+    ) -> Generator[Need, None, Verdict]:
         """`outputs` has one entry for each branch, with a row for each of the main branch's `texts`."""
-        return apply_method(
+        step = open_step(
             self.spec.method,
             [output.logits for output in outputs],
             vocabulary_size=self.spec.model.vocabulary_size,
             banned=[self.sampler.banned(len(text) - self._prompt_lengths[0], text) for text in texts],
             eos=self.sampler.eos,
             exits=outputs[0].exits,
-            states=states,
             previous=[text[-1] for text in texts],
         )
+        if step.observed:
+            yield step.observed
+        return judge(self.spec.method, step, states)
 
     def _positions(self, main: Output, texts: Sequence[list[int]]) -> list[Position]:
         """The position after each of the `texts`, for which `main` has the main branch's logits."""
         place = len(texts[0]) - self._prompt_lengths[0]
         return [Position(self.sampler, place, text, row, main, row) for row, text in enumerate(texts)]
 
-    def _best(self, scores: Tensor, count: int) -> Generator[Need, None, list[tuple[float, int, int]]]:
-        """The best finite scores of all rows, each with its row and token. Every row must have one."""
-        best, width = scores.flatten().topk(min(count, scores.numel())), scores.shape[1]
-        rows, tokens = best.indices // width, best.indices % width
-        readout = Readout({"score": best.values, "row": rows, "token": tokens, "highest": scores.amax(-1)})
-        yield readout
-        if not all(map(math.isfinite, readout.values["highest"])):
+    def _best(
+        self, verdict: Verdict, positions: Sequence[Position], scores: Tensor, count: int
+    ) -> Generator[Need, None, tuple[Choices, list[tuple[float, int, int]]]]:
+        """Each row's best tokens, and the best finite scores of all rows. Every row must have one.
+
+        A score comes with its row, and with its token's place among that row's alternatives.
+        """
+        best = scores.topk(min(count, scores.shape[1]))
+        choices = Choices(verdict, positions, best.indices)
+        choices.tensors["score"] = best.values
+        yield choices
+        by_row = choices.values["score"]
+        if not all(math.isfinite(row[0]) for row in by_row):
             raise no_finite_score(self.spec.method)
-        found = zip(*(readout.values[name] for name in ("score", "row", "token")), strict=True)
-        return [(score, row, token) for score, row, token in found if score > -math.inf]
+        found = [
+            (score, row, alternative)
+            for row, alternatives in enumerate(by_row)
+            for alternative, score in enumerate(alternatives)
+            if score > -math.inf
+        ]
+        return choices, sorted(found, key=lambda entry: -entry[0])[:count]

@@ -4,21 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Self
 
-from counterpoint.runners.base import Cache, Runner
+from counterpoint.runners.base import Cache, CacheBlock, Runner
 from counterpoint.runners.llamacpp.pool import Pool
 
 PAGE_TOKENS = 16
-
-
-@dataclass(eq=False)
-class Page:
-    """The charge for up to `PAGE_TOKENS` tokens, which forks share. llama.cpp holds the tokens themselves."""
-
-    size: int
-    owners: int = 1
 
 
 def pages_for(tokens: int) -> int:
@@ -38,11 +29,11 @@ class SequenceCache(Cache):
         self.sequence: int | None = None
         self._state_bytes = state_bytes
         self._page_bytes = PAGE_TOKENS * runner.bytes_per_token
-        self._pages: list[Page] = []
+        self._pages: list[CacheBlock] = []
 
     @property
-    def blocks(self) -> Sequence[Page]:
-        """Its pages."""
+    def blocks(self) -> Sequence[CacheBlock]:
+        """Its pages. Each is only the charge for `PAGE_TOKENS` tokens, which llama.cpp itself holds."""
         return self._pages
 
     def fork(self, length: int) -> Self:
@@ -54,9 +45,7 @@ class SequenceCache(Cache):
         if self.runner.forks_freely:
             fork.sequence = self.pool.take_sequence()
             if fork.sequence is not None:
-                fork._pages = self._pages[: pages_for(length)]
-                for page in fork._pages:
-                    page.owners += 1
+                fork._pages = [page.share() for page in self._pages[: pages_for(length)]]
         elif length == self.length:  # a recurrent state exists only for the whole text
             fork._make_room(length)
         if fork.sequence is not None:
@@ -74,9 +63,9 @@ class SequenceCache(Cache):
         if not self._charge(len(shared) + added):
             return False
         for index in shared:
-            self._pages[index].owners -= 1
-            self._pages[index] = Page(self._page_bytes)
-        self._pages += [Page(self._page_bytes) for _ in range(added)]
+            self._pages[index].release()
+            self._pages[index] = CacheBlock(size=self._page_bytes)
+        self._pages += [CacheBlock(size=self._page_bytes) for _ in range(added)]
         return True
 
     def _charge(self, pages: int) -> bool:
@@ -107,8 +96,6 @@ class SequenceCache(Cache):
             self.pool.give_back(sequence)
             self.runner.budget.take(-self._state_bytes)
         while len(self._pages) > pages_for(self.length):
-            page = self._pages.pop()
-            page.owners -= 1
-            if not page.owners:
+            if self._pages.pop().release():
                 self.pool.tokens -= PAGE_TOKENS
-                self.runner.budget.take(-page.size)
+                self.runner.budget.take(-self._page_bytes)

@@ -56,11 +56,6 @@ class GgufModel(RunnerModel):
         self._digests: dict[frozenset[str], dict[str, str]] = {}
         _warn_of_missing_rules(name, self._weights)
 
-    @property
-    def has_early_exits(self) -> bool:
-        """Never: llama.cpp gives no access to the output head."""
-        return False
-
     def digests(self, layers: Collection[str]) -> dict[str, str] | None:
         """The digests that those layers had before the model was converted, or `None` if it is quantised."""
         layout, key = self._layout, frozenset(layers)

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from counterpoint.runners.base import upload
 from counterpoint.runners.transformers.kv_cache import PagedCache
 from counterpoint.runners.transformers.page_pool import DISCARD_SLOT, PageLayout, PagePool
+from counterpoint.transfers import upload
 
 T = TypeVar("T")
 
@@ -39,6 +39,8 @@ class AttentionLayer(NamedTuple):
     """For each head, the score of a key that has no value, as in gpt-oss."""
     stores: bool = True
     """False for a layer that reads an earlier layer's keys and values, as in Gemma 4."""
+    is_latent: bool = False
+    """Whether all heads share one entry for each token, which is both key and value, as in DeepSeek-V3."""
 
     @property
     def has_kernel(self) -> bool:
@@ -98,7 +100,7 @@ class Attention(ABC):
         self,
         layer: AttentionLayer,
         query: Tensor,  # [1, heads, tokens, head size]
-        entries: Tensor,  # [2, kv heads, tokens, head size]: keys, then values
+        entries: Tensor,  # [2, kv heads, tokens, head size]: keys, then values. See also `is_latent`.
         kept: Tensor | None = None,
     ) -> Tensor:
         """Store the new keys and values in each span's cache, and attend to that cache.
@@ -107,8 +109,13 @@ class Attention(ABC):
         only their rows are returned.
         """
         pool = self._pools[layer.cached_as]
+        stored = pool.layers[layer.cached_as]
         if layer.stores:
-            self._store(pool.layers[layer.cached_as], pool, entries)
+            self._store(stored, pool, entries)
+        elif stored.device != query.device:
+            # The layer whose cache it reads is on another device. The query is far smaller than that cache.
+            mixed = self._attend(layer, pool, query.to(stored.device), entries.to(stored.device), kept)
+            return mixed.to(query.device)
         return self._attend(layer, pool, query, entries, kept)
 
     def _store(self, stored: Tensor, pool: PagePool, entries: Tensor) -> None:
@@ -128,7 +135,7 @@ class Attention(ABC):
         return made
 
     def _slots(self, pool: PagePool, device: torch.device) -> Tensor:
-        return self._once((pool, device), lambda: upload(torch.tensor(self._new_slots(pool)), device))
+        return self._once((pool, device), lambda: upload(self._new_slots(pool), device))
 
     def _new_slots(self, pool: PagePool) -> list[int]:
         """Where each token of the row is stored."""

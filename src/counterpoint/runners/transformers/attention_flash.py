@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from counterpoint.runners.base import upload
 from counterpoint.runners.transformers.attention import AttentionLayer, Span
 from counterpoint.runners.transformers.attention_gathered import GatheredAttention
 from counterpoint.runners.transformers.page_pool import DISCARD_SLOT, SCRATCH_PAGE, PageLayout, PagePool
+from counterpoint.transfers import upload
 
 # FlashAttention 2 takes only pages of a multiple of this, and heads up to this size in steps of 8.
 PAGE_TOKENS = 256

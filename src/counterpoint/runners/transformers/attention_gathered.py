@@ -7,14 +7,16 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from counterpoint.runners.base import upload
 from counterpoint.runners.transformers.attention import Attention, AttentionLayer, Span, additive_mask, attend
 from counterpoint.runners.transformers.page_pool import SCRATCH_PAGE, ZERO_SLOT, PageLayout, PagePool
+from counterpoint.transfers import upload
 
 # A batch is padded to its longest span, so spans go together only up to the same of these lengths.
 SPAN_CLASSES = (16, 64, 256)
 # The most keys, padding included, that one batch of several spans gathers. It bounds the copy's memory.
 MAX_GATHERED = 2**18
+# Apple's GPUs compile a kernel for each shape, and their attention misreads tensors that are not contiguous.
+MPS_DEVICES = ("mps",)
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Batch:
     slots: Tensor  # [spans, keys]: the pool's slots that each sees
     tokens: Tensor  # [spans, queries]: the row's tokens. A short span repeats its last.
     mask: Tensor  # [spans, 1, repeats * queries, keys]
+    repeats: int
+    """How many heads attend as the rows of one."""
     borrowed: bool
 
 
@@ -44,20 +48,19 @@ class GatheredAttention(Attention):
         self, layer: AttentionLayer, pool: PagePool, query: Tensor, entries: Tensor, kept: Tensor | None
     ) -> Tensor:
         repeats = query.shape[1] // entries.shape[1]
-        key = (pool, layer.window, layer.is_chunked, repeats, query.device, query.dtype)
+        key = (pool, layer.window, layer.is_chunked, layer.is_latent, repeats, query.device, query.dtype)
         plan = self._once(key, lambda: _plan(self.spans, layer, pool, repeats, query))
         results = []
         for batch in plan.batches:
-            gathered = pool.layers[layer.cached_as][
-                :, :, batch.slots
-            ]  # [2, kv heads, spans, keys, head size]
+            # [2, kv heads, spans, keys, head size]
+            gathered = pool.layers[layer.cached_as][:, :, batch.slots]
             if batch.borrowed:
                 gathered = torch.cat([gathered, entries[:, :, batch.tokens]], dim=3)
-            gathered = gathered.transpose(1, 2)
+            gathered = gathered.transpose(1, 2).expand(-1, -1, query.shape[1] // batch.repeats, -1, -1)
             queries = query[0][:, batch.tokens].transpose(0, 1)
-            if query.device.type == "mps":  # its kernel misreads tensors that are not contiguous
+            if query.device.type in MPS_DEVICES:
                 gathered, queries = gathered.contiguous(), queries.contiguous()
-            mixed = attend(layer, queries, [(gathered[0], gathered[1])], batch.mask)
+            mixed = attend(layer, queries, [(gathered[0], gathered[-1])], batch.mask)
             results.append(mixed.transpose(1, 2).flatten(0, 1))
         joined = results[0] if len(results) == 1 else torch.cat(results)
         return joined[plan.order if kept is None else plan.order[kept]][None]
@@ -69,10 +72,12 @@ def _plan(
     batches, order, done = [], [0] * sum(span.length for span in spans), 0
     for group in _groups(spans, layer):
         batches.append(_batch(group, layer, pool, repeats, like))
-        for span in group:
-            order[span.offset : span.offset + span.length] = range(done, done + span.length)
-            done += batches[-1].tokens.shape[1]
-    return Batches(batches, upload(torch.tensor(order), like.device))
+        rows, queries = batches[-1].tokens.shape
+        for row, span in enumerate(group):
+            start = done + row * queries
+            order[span.offset : span.offset + span.length] = range(start, start + span.length)
+        done += rows * queries
+    return Batches(batches, upload(order, like.device))
 
 
 def _groups(spans: Sequence[Span], layer: AttentionLayer) -> list[list[Span]]:
@@ -111,11 +116,13 @@ def _batch(spans: Sequence[Span], layer: AttentionLayer, pool: PagePool, repeats
         ]
         for span, first, table in zip(spans, firsts, tables, strict=True)
     ]
-    offsets, positions, lasts, starts, pages = upload(torch.tensor(rows), device).split(
-        [1, 1, 1, 1, width], 1
-    )
+    longest, on_mps = max(span.length for span in spans), device.type in MPS_DEVICES
+    if on_mps:
+        rows += rows[-1:] * (_rounded_up(len(rows)) - len(rows))
+        longest = _rounded_up(longest)
+    offsets, positions, lasts, starts, pages = upload(rows, device).split([1, 1, 1, 1, width], 1)
 
-    places = torch.arange(max(span.length for span in spans), device=device)
+    places = torch.arange(longest, device=device)
     steps = torch.minimum(places, lasts)  # [spans, queries]
     queries = (positions + steps)[:, :, None]
     keys = starts + torch.arange(width * size, device=device)  # [spans, keys]
@@ -125,12 +132,13 @@ def _batch(spans: Sequence[Span], layer: AttentionLayer, pool: PagePool, repeats
     visible = layer.sees(queries, keys[:, None])
     if spans[0].borrowed:
         visible = torch.cat([visible & (keys[:, None] < queries), steps[:, :, None] == places], dim=2)
-    return Batch(
-        slots, offsets + steps, additive_mask(visible[:, None], repeats, like.dtype), spans[0].borrowed
-    )
+    if layer.is_latent and longest > SPAN_CLASSES[0] and not on_mps:
+        repeats = 1  # or each of up to 128 heads would take a copy of a prompt's mask
+    mask = additive_mask(visible[:, None], repeats, like.dtype)
+    return Batch(slots, offsets + steps, mask, repeats, spans[0].borrowed)
 
 
-def _rounded_up(pages: int) -> int:
-    """Within a quarter of `pages`. Some kernels are compiled or planned again for each shape."""
-    step = 1 << max(pages.bit_length() - 3, 0)
-    return -(-pages // step) * step
+def _rounded_up(size: int) -> int:
+    """Within a quarter of `size`. Some kernels are compiled or planned again for each shape."""
+    step = 1 << max(size.bit_length() - 3, 0)
+    return -(-size // step) * step

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from counterpoint.runners.transformers.attention import Attention, AttentionLayer, Span
+from counterpoint.runners.transformers.latent import attend_to_latents, is_latent
 
 IMPLEMENTATION = "counterpoint_packed"
 
@@ -29,6 +30,8 @@ def packed_attention(
     """Hand a layer to the pass's `attention`. transformers' layers call this to attend."""
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     layer = AttentionLayer(module.layer_idx, scale, sliding_window, softcap=softcap, sinks=s_aux)
+    if is_latent(module):
+        return attend_to_latents(module, attention, layer, query, key, value), None
     if getattr(module, "is_kv_shared_layer", False):
         layer = layer._replace(cached_as=_last_storing_layer(module), stores=False)
     if hasattr(module, "attn_temperature_tuning"):

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -53,16 +53,41 @@ class TransformersRunner(Runner):
         if sizes.total():
             self._cache_shares = {device: size / sizes.total() for device, size in sizes.items() if size}
 
-    def _output(self, feed: Feed, logits: Tensor, states: Sequence[Tensor] | None, end: int) -> Output:
-        """`states` are the pass's hidden states, each [1, tokens, hidden], and the feed stops at `end`."""
+    def _outputs(
+        self, feeds: Sequence[Feed], ends: Sequence[int], logits: Tensor, states: Sequence[Tensor] | None
+    ) -> list[Output]:
+        """Share out one pass's results among its feeds, whose tokens stop at `ends`.
+
+        `logits` has the feeds' kept rows in turn. `states` are the hidden states, each [1, tokens, hidden].
+        """
+        parts = logits.split([feed.logits for feed in feeds])
         if states is None:
-            return Output(logits)
-        head = self.module.get_output_embeddings()
-        exits = tuple(head(states[layer][0, end - feed.logits : end]) for layer in feed.exits)
-        if not feed.hidden:
-            return Output(logits, exits)
-        hidden = [states[layer][0, end - feed.hidden : end].to(logits.device) for layer in feed.hidden_layers]
-        return Output(logits, exits, torch.cat(hidden, dim=-1))
+            return [Output(part) for part in parts]
+        layers = {layer for feed in feeds for layer in feed.exits}
+        early = {layer: self._exit_logits(feeds, ends, layer, states[layer][0]) for layer in layers}
+        outputs = []
+        for feed, end, part in zip(feeds, ends, parts, strict=True):
+            exits = tuple(next(early[layer]) for layer in feed.exits)
+            hidden = None
+            if feed.hidden:
+                by_layer = [states[layer][0, end - feed.hidden : end] for layer in feed.hidden_layers]
+                hidden = torch.cat([state.to(logits.device) for state in by_layer], dim=-1)
+            outputs.append(Output(part, exits, hidden))
+        return outputs
+
+    def _exit_logits(
+        self, feeds: Sequence[Feed], ends: Sequence[int], layer: int, state: Tensor
+    ) -> Iterator[Tensor]:
+        """The logits of each exit at this layer in turn, from one call of the output head."""
+        rows = [
+            state[end - feed.logits : end]
+            for feed, end in zip(feeds, ends, strict=True)
+            for wanted in feed.exits
+            if wanted == layer
+        ]
+        logits = self.module.get_output_embeddings()(torch.cat(rows))
+        parts: Sequence[Tensor] = logits.split([len(some) for some in rows])
+        return iter(parts)
 
 
 def usual_kernels(device: torch.device) -> AbstractContextManager[object]:

@@ -10,7 +10,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from counterpoint.runners.transformers.attention_flash import FlashAttention, takes_heads_of
-from counterpoint.runners.transformers.packed import FusedRunner, PackedBatch, on_device
+from counterpoint.runners.transformers.packed import FusedRunner, PackedBatch
+from counterpoint.transfers import upload
 
 GRAPH_TOKENS = 256
 
@@ -64,7 +65,7 @@ class GraphRunner(FusedRunner):
         size = _power_of_two(len(spans))
         width = _power_of_two(FlashAttention.layout.pages_for(max(batch.positions) + 1))
         padding = [0] * (size - len(spans))
-        inputs = on_device([*batch.tokens, *padding, *batch.positions, *padding], self.device).view(2, size)
+        inputs = upload([*batch.tokens, *padding, *batch.positions, *padding], self.device).view(2, size)
         attention = FlashAttention(spans, self._pool_of_layer, len(padding), width)
 
         graph = self._graphs.get((size, width))

@@ -18,8 +18,9 @@ from counterpoint.runners.transformers.adapter import Adapter
 from counterpoint.runners.transformers.attention import Attention
 from counterpoint.runners.transformers.base import CACHE_ARGUMENTS, tensors_in
 from counterpoint.runners.transformers.kv_cache import PagedCache
-from counterpoint.runners.transformers.packed import PackedBatch, PackedRunner, on_device
+from counterpoint.runners.transformers.packed import PackedBatch, PackedRunner
 from counterpoint.runners.transformers.page_pool import PagePool
+from counterpoint.transfers import upload
 
 STATEFUL_LAYER_TYPES = frozenset({"conv", "linear_attention"})
 # Where transformers keeps a layer's states. Each is a mapping to tensors of [batch, ...], or to `None`.
@@ -175,7 +176,7 @@ def _mix(
             states[index] = states.get(index) or copy.deepcopy(blank)
             result[:, places] = run(hidden_states[:, places], states[index])
     if stepping:
-        offsets = on_device(list(stepping), hidden_states.device)
+        offsets = upload(list(stepping), hidden_states.device)
         with _stacked(list(stepping.values())) as state:
             result[0, offsets] = run(hidden_states[0, offsets, None], state)[:, 0].to(result)
     return result

@@ -9,12 +9,8 @@ from counterpoint.runners.base import Cache, Runner
 from counterpoint.runners.budget import KVBudget
 from counterpoint.runners.transformers.page_pool import SCRATCH_PAGE, Page, PagePool
 
-# A layer with a window keeps this many tokens before it too, so that the end of a prompt can be taken back.
-REWIND_TOKENS = 256
-# The most tokens that such a layer takes in at once.
+# The most tokens that a layer with a window takes in at once.
 WINDOW_CHUNK = 1024
-# More new tokens than this are part of a prompt, and not a token and its draft.
-PROMPT_TOKENS = 16
 # Where pages lie in runs, a fork copies up to this many shared ones, as one run is quicker to read than two.
 WORTH_COPYING = 3
 
@@ -24,7 +20,7 @@ def pages_held(pool: PagePool, tokens: int) -> int:
     pages = pool.layout.pages_for(tokens)
     if pool.window is None:
         return pages
-    return min(pages, pool.layout.pages_for(pool.window + REWIND_TOKENS + WINDOW_CHUNK) + 1)
+    return min(pages, pool.layout.pages_for(pool.window + WINDOW_CHUNK) + 2)
 
 
 class PageTable:
@@ -55,9 +51,7 @@ class PageTable:
     def shared(self) -> PageTable:
         """Return another table with the same pages."""
         twin = PageTable(self.pool)
-        twin.pages, twin.dropped = list(self.pages), self.dropped
-        for page in self.pages:
-            page.owners += 1
+        twin.pages, twin.dropped = [page.share() for page in self.pages], self.dropped
         return twin
 
     def truncate(self, length: int, budget: KVBudget) -> None:
@@ -65,13 +59,17 @@ class PageTable:
         self.dropped = self.dropped if length else 0
         self._release(slice(self.pool.layout.pages_for(length) - self.dropped, None), budget)
 
-    def slide(self, length: int, patience: int, budget: KVBudget) -> None:
-        """Give up the pages that a text of this length no longer sees, once they hold `patience` tokens."""
-        if self.pool.window is not None:
-            passed = (length - REWIND_TOKENS - self.pool.window) // self.pool.layout.tokens - self.dropped
-            if passed > 0 and passed * self.pool.layout.tokens >= patience:
-                self.dropped += passed
-                self._release(slice(passed), budget)
+    def passed(self, length: int) -> int:
+        """Return how many of its pages a text of this length no longer sees."""
+        if self.pool.window is None:
+            return 0
+        return max((length - self.pool.window) // self.pool.layout.tokens - self.dropped, 0)
+
+    def slide(self, length: int, budget: KVBudget) -> None:
+        """Give up those pages."""
+        passed = self.passed(length)
+        self.dropped += passed
+        self._release(slice(passed), budget)
 
     def bytes_lacking(self, length: int, total: int) -> int:
         """Return what `make_room` takes from the budget."""
@@ -118,7 +116,6 @@ class PagedCache(Cache):
     def __init__(self, runner: Runner, pools: Sequence[PagePool]) -> None:
         super().__init__(runner)
         self.tables = {pool: PageTable(pool) for pool in pools}
-        self._read_prompt = False
 
     def fork(self, length: int) -> Self:
         """Share the pages with a new cache. Nothing is copied until one of the two is fed."""
@@ -138,16 +135,19 @@ class PagedCache(Cache):
         """See `Cache.shortest`. It is above 0 once pages have left a window."""
         return max((table.shortest for table in self.tables.values()), default=0)
 
+    def can_slide(self, length: int) -> bool:
+        """Whether a whole page lies before the window at `length`."""
+        return any(table.passed(length) for table in self.tables.values())
+
+    def slide(self, length: int) -> None:
+        """Give up the pages that lie before the window at `length`."""
+        for table in self.tables.values():
+            table.slide(min(length, self.length), self.runner.budget)
+
     def _make_room(self, total: int) -> bool:
         if total <= self.length:
             return True
         budget, tables = self.runner.budget, self.tables.values()
-        # While an answer is written, its prompt's end stays for as long as it can, for the next question.
-        reads_prompt = total - self.length > PROMPT_TOKENS
-        for table in tables:
-            patience = WINDOW_CHUNK - table.pool.layout.tokens
-            table.slide(self.length, 0 if reads_prompt or self._read_prompt else patience, budget)
-        self._read_prompt = reads_prompt
         lacking = sum(table.bytes_lacking(self.length, total) for table in tables)
         if lacking and budget.used + lacking > budget.limit:
             return False

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from counterpoint.runners.transformers.latent import latent_layers
+
 TYPICAL_ROWS = 4
 
 # oneDNN, and torch's wrapper around it, each keep a compiled kernel for the last 1,024 shapes that they saw.
@@ -128,9 +130,12 @@ def weight_and_bias(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
 def relayout(module: PreTrainedModel, layout: Layout) -> None:
     """Put each linear layer into `layout`, one at a time, so that the weights are never held twice."""
     head = module.get_output_embeddings()
+    read_as_matrices = {layer.kv_b_proj for layer in latent_layers(module)}
     names = [name for name, child in module.named_modules() if type(child) in (nn.Linear, Conv1D)]
     for name in names:
         old = module.get_submodule(name)
+        if old in read_as_matrices:
+            continue
         new = layout(*weight_and_bias(old))
         module.set_submodule(name, new)
         if old is not head:  # the head's weight may be the embedding's

@@ -47,7 +47,7 @@ class TransformersModel(RunnerModel):
         info = describe_model(name, module.config, generation, tokenizer, config.max_model_len)
         embedding_rows = getattr(module.get_input_embeddings(), "num_embeddings", 0) or info.embedding_rows
         info = replace(info, embedding_rows=embedding_rows, serves_adapter=bool(adapter_layers(module)))
-        super().__init__(info, tokenizer)
+        super().__init__(replace(info, has_early_exits=_head_takes_hidden_states(module)), tokenizer)
         self.module = module.eval()
         self.origin = origin
         self._config = config
@@ -76,12 +76,6 @@ class TransformersModel(RunnerModel):
         name, settings = locate(model), _load_settings(config)
         module = load_model(name, settings)
         return cls(module, tokenizer or load_tokenizer(name, settings), Origin(name, config.revision), config)
-
-    @property
-    def has_early_exits(self) -> bool:
-        """Whether the output head is as wide as the hidden states."""
-        hidden_size = getattr(self.module.config.get_text_config(decoder=True), "hidden_size", 0)
-        return getattr(self.module.get_output_embeddings(), "in_features", None) == hidden_size
 
     def digests(self, layers: Collection[str]) -> dict[str, str] | None:
         """A fingerprint of each matrix as it was loaded, or `None` if they are quantised or adapted."""
@@ -116,6 +110,11 @@ class TransformersModel(RunnerModel):
             self.runner.decoder.fuse(layout)
         elif can_change and layout is not Linear:
             relayout(self.module, layout)
+
+
+def _head_takes_hidden_states(module: PreTrainedModel) -> bool:
+    hidden_size = getattr(module.config.get_text_config(decoder=True), "hidden_size", 0)
+    return getattr(module.get_output_embeddings(), "in_features", None) == hidden_size
 
 
 def _load_settings(config: EngineConfig) -> LoadSettings:

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from counterpoint.models.served_adapter import Unadapted
-from counterpoint.runners.base import Feed, Output, Variant, upload
+from counterpoint.runners.base import Feed, Output, Variant
 from counterpoint.runners.transformers.adapter import Adapter, variant_applied
 from counterpoint.runners.transformers.attention import MAX_SCORES, Attention, AttentionLayer, Span
 from counterpoint.runners.transformers.attention_flash import FlashAttention
@@ -21,7 +21,9 @@ from counterpoint.runners.transformers.attention_in_place import InPlaceAttentio
 from counterpoint.runners.transformers.base import TransformersRunner, usual_kernels
 from counterpoint.runners.transformers.fused import AdaptedRows, FusedDecoder, Trim
 from counterpoint.runners.transformers.kv_cache import WINDOW_CHUNK, PagedCache, pages_held
+from counterpoint.runners.transformers.latent import latent_layers, unexpanded
 from counterpoint.runners.transformers.page_pool import PagePool
+from counterpoint.transfers import upload
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class PackedBatch:
         """Return the tokens that the last layer must compute, or `None` if that is all of them."""
         if len(self.kept) == len(self.tokens):
             return None
-        return Trim(on_device(self.kept, device), self.adapted(among_kept=True))
+        return Trim(upload(self.kept, device, torch.long), self.adapted(among_kept=True))
 
     def spans(self) -> list[Span]:
         """Return where each feed lies in the row and in its cache, for attention."""
@@ -81,11 +83,6 @@ class PackedBatch:
             borrowed = feed.borrowed_from is not None
             spans.append(Span(feed.cache, offset, len(feed.tokens), start, borrowed, feed.logits))
         return spans
-
-
-def on_device(values: Sequence[int], device: torch.device) -> Tensor:
-    """Return the integers as a tensor on `device`."""
-    return upload(torch.tensor(values, dtype=torch.long), device)
 
 
 class _Survey(InPlaceAttention):
@@ -117,6 +114,7 @@ class PackedRunner(TransformersRunner):
         self._pool_of_layer: dict[int, PagePool] = {}
         self._attention_kind = attention
         self._survey: _Survey | None = None
+        self._latent_layers = latent_layers(module)
 
     def new_cache(self, source: Sequence[int] = (), variant: Variant = None) -> PagedCache:
         """Return an empty cache. No packed model has an encoder, so `source` is unused."""
@@ -128,7 +126,7 @@ class PackedRunner(TransformersRunner):
 
     def chunk(self, cached: int, total: int, allowance: int) -> int:
         """See `Runner.chunk`. A window's pages, and a mask, have room for only so many new tokens."""
-        if any(pool.window for pool in self.pools):
+        if self.has_windows:
             allowance = min(allowance, WINDOW_CHUNK)
         if self.device.type != "cpu":  # a mask has a number for each new token and each key
             allowance = min(allowance, max(MAX_SCORES // max(cached, 1), 1))
@@ -156,6 +154,7 @@ class PackedRunner(TransformersRunner):
             self.pools.append(PagePool(samples, window, self._attention_kind.layout))
             self.pools[-1].shrinks = self.device.type == "cpu" or len(by_window) > 1
             self._pool_of_layer |= dict.fromkeys(samples, self.pools[-1])
+        self.has_windows = any(pool.window for pool in self.pools)
         self._measure(cache, list(by_layer.values()))
 
     def _measure(self, cache: PagedCache, first_token: Sequence[Tensor]) -> None:
@@ -166,7 +165,9 @@ class PackedRunner(TransformersRunner):
         return self._survey or self._attention_kind(batch.spans(), self._pool_of_layer)
 
     def _needs_own_pass(self, variant: Variant) -> bool:
-        """PEFT switches an adapter off for a whole pass."""
+        """PEFT switches an adapter off for a whole pass, and a pass expands all latents by one matrix."""
+        if isinstance(variant, Adapter):
+            return variant.covers(layer.kv_b_proj for layer in self._latent_layers)
         return isinstance(variant, Unadapted)
 
     def run(self, feeds: Sequence[Feed]) -> list[Output]:
@@ -192,22 +193,23 @@ class PackedRunner(TransformersRunner):
                 logits, states = self._forward(batch)
             self.passes += 1
             self.tokens_fed += len(batch.tokens)
-            parts = logits.split([feed.logits for feed in batch.feeds])
-            for index, feed, offset, part in zip(indices, batch.feeds, batch.offsets, parts, strict=True):
+            for feed in batch.feeds:
                 if feed.borrowed_from is None:
                     feed.cache.length += len(feed.tokens)
-                outputs[index] = self._output(feed, part, states, offset + len(feed.tokens))
+            ends = [*batch.offsets[1:], len(batch.tokens)]
+            outputs.update(zip(indices, self._outputs(batch.feeds, ends, logits, states), strict=True))
         return [outputs[index] for index in range(len(feeds))]
 
     def _forward(self, batch: PackedBatch) -> tuple[Tensor, Sequence[Tensor] | None]:
         """The kept tokens' logits, and every token's hidden states if any feed wants some."""
-        with self._packed_attention(), ExitStack() as stack:
+        with self._packed_attention(), unexpanded(self._latent_layers), ExitStack() as stack:
             for variant, rows in batch.variants():
                 if variant is not None:
-                    stack.enter_context(variant_applied(variant, rows))
+                    is_alone = self._needs_own_pass(variant)
+                    stack.enter_context(variant_applied(variant, slice(None) if is_alone else rows))
             result = self.module(
-                input_ids=on_device(batch.tokens, self.device)[None],
-                position_ids=on_device(batch.positions, self.device)[None],
+                input_ids=upload(batch.tokens, self.device)[None],
+                position_ids=upload(batch.positions, self.device)[None],
                 # A list: accelerate would move a tensor to the first device, and the head is on the last.
                 logits_to_keep=batch.kept,
                 use_cache=False,
@@ -237,6 +239,6 @@ class FusedRunner(PackedRunner):
 
     def _forward(self, batch: PackedBatch) -> tuple[Tensor, Sequence[Tensor] | None]:
         states: list[Tensor] | None = [] if batch.wants_states else None
-        tokens, positions = on_device(batch.tokens, self.device), on_device(batch.positions, self.device)
+        tokens, positions = upload(batch.tokens, self.device), upload(batch.positions, self.device)
         attention, trim = self._attention(batch), batch.trim(self.device)
         return self.decoder(tokens, positions, attention, batch.adapted(), trim, states), states

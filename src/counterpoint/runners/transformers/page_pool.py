@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from counterpoint.runners.base import upload
+from counterpoint.runners.base import CacheBlock
+from counterpoint.transfers import upload
 
 # The first page belongs to no text. Padding reads its first slot, which stays zero, and writes its second.
 SCRATCH_PAGE = 0
@@ -36,12 +37,10 @@ class PageLayout:
 
 
 @dataclass(eq=False)
-class Page:
-    """One page in use: its `index` in the pool, which may change, its `size` in bytes, and its sharers."""
+class Page(CacheBlock):
+    """One page in use. Its `index` in the pool may change."""
 
     index: int
-    size: int
-    owners: int = 1
 
 
 class PagePool:
@@ -56,7 +55,10 @@ class PagePool:
         self.window, self.layout = window, layout
         self.page_bytes = layout.tokens * sum(sample.nbytes for sample in samples.values())
         self.layers = {layer: self._allocate(sample, 1) for layer, sample in samples.items()}
-        """Each is [2, kv heads, slots, head size]: keys, then values. A slot holds one token."""
+        """Each is [2, kv heads, slots, head size]: keys, then values. A slot holds one token.
+
+        A latent layer's is [1, 1, slots, size], because its keys are its values.
+        """
         self.version = 0
         """Changes whenever those tensors are replaced."""
         self.shrinks = True
@@ -79,7 +81,7 @@ class PagePool:
             return None
         if start is not None and not _stands_at(run, start):
             self._move(run, range(start, start + len(run)))
-        pages = [Page(index, self.page_bytes) for index in places]
+        pages = [Page(index, size=self.page_bytes) for index in places]
         for page in pages:
             self._taken[page.index], self._pages[page.index] = 1, page
         return pages
@@ -92,8 +94,7 @@ class PagePool:
         """Give up one share in each page, and return the bytes that this frees."""
         freed = 0
         for page in pages:
-            page.owners -= 1
-            if not page.owners:
+            if page.release():
                 self._taken[page.index] = 0
                 freed += self._pages.pop(page.index).size
         if freed:
@@ -197,7 +198,7 @@ class PagePool:
         places = {}
         for entries in self.layers.values():
             if entries.device not in places:
-                places[entries.device] = upload(torch.tensor([sources, list(targets)]), entries.device)
+                places[entries.device] = upload([sources, list(targets)], entries.device)
             source, target = places[entries.device]
             by_page = entries.unflatten(2, (-1, self.layout.tokens))
             by_page[:, :, target] = by_page[:, :, source]

@@ -15,6 +15,7 @@ from counterpoint.runners.transformers.base import input_device
 from counterpoint.runners.transformers.fused import can_fuse
 from counterpoint.runners.transformers.graphs import GraphRunner
 from counterpoint.runners.transformers.hybrid import STATEFUL_LAYER_TYPES, HybridRunner
+from counterpoint.runners.transformers.latent import latent_layers
 from counterpoint.runners.transformers.packed import FusedRunner, PackedRunner
 from counterpoint.runners.transformers.self_test import SelfTest, is_exact
 from counterpoint.runners.transformers.stock import Reuse, StockRunner
@@ -23,20 +24,15 @@ from counterpoint.runners.transformers.stock import Reuse, StockRunner
 # its tests pass with prompts longer than any window.
 PACKED_FAMILIES = frozenset(
     {
-        *(
-            "cohere",
-            "gemma",
-            "gemma2",
-            "gemma3_text",
-            "gemma4_text",
-            "gemma4_unified_text",
-            "glm4",
-            "glm4_moe",
-        ),
+        *("cohere", "gemma", "gemma2", "gemma3_text", "gemma4_text", "gemma4_unified_text"),
+        *("glm4", "glm4_moe"),
         *("gpt2", "gpt_neox", "gpt_oss", "granite", "granitemoehybrid", "lfm2", "lfm2_moe", "llama"),
         *("llama4_text", "ministral3", "mistral", "mixtral", "nemotron_h", "olmo2", "olmo3", "opt", "phi"),
         *("phi3", "qwen2", "qwen3", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_moe", "qwen3_next"),
         *("qwen3_vl_moe_text", "qwen3_vl_text", "smollm3", "starcoder2"),
+        # With latent attention:
+        *("axk1", "deepseek_v2", "deepseek_v3", "glm4_moe_lite", "kimi_linear", "minicpm3"),
+        *("mistral4", "youtu"),
     }
 )
 STATELESS_LAYER_TYPES = frozenset({"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe"})
@@ -62,9 +58,9 @@ def choose_runner(
 
     obstacle = "it was asked for" if wanted == "stock" else _packing_obstacle(module)
     fuses = plain_weights and obstacle is None and can_fuse(module)
-    refusal = None
+    unfit = refusal = None
     if wanted == "paged" or (wanted == "auto" and input_device(module).type in FLASH_DEVICES):
-        unfit = obstacle or flash_obstacle(module)
+        unfit = obstacle or paged_obstacle(module)
         if unfit is None:
             paged = GraphRunner(module) if fuses else _packed_kind(module)(module, FlashAttention)
             refusal = _flash_failure(paged, sample)
@@ -76,25 +72,47 @@ def choose_runner(
     if refusal:
         warn(f"FlashAttention failed its test at load, so slower attention is used: {refusal}.")
 
+    why_not_paged = f"; the paged runner is not used, as {unfit or refusal}" if unfit or refusal else ""
     on_cpu = input_device(module).type == "cpu"
     attention = InPlaceAttention if on_cpu else GatheredAttention
+    failures: list[str] = []
     if fuses:
         fused = FusedRunner(module, attention)
-        if test.failure(fused) is None:
+        failure = test.failure(fused)
+        if failure is None:
             fused.reason = (
                 f"{_family(module)} is a supported family, and the fused pass matched its logits at load"
+                + why_not_paged
             )
             return fused
+        failures.append(f"on the fused pass {failure}")
     if obstacle is None:
         packed = _packed_kind(module)(module, attention)
-        obstacle = test.failure(packed)
-        if obstacle is None:
-            packed.reason = f"{_family(module)} is a supported family, and the logits matched at load"
+        failure = test.failure(packed)
+        if failure is None:
+            matched = f"{_family(module)} is a supported family, and the logits matched at load"
+            packed.reason = "; ".join([matched, *failures]) + why_not_paged
+            _warn_of(failures, "the model's own forward pass")
             return packed
-        obstacle = f"on the packed runner {obstacle}"
+        failures.append(f"on the packed runner {failure}")
+        obstacle = "; ".join(failures)
     if wanted == "packed":
         raise InputError(f"The packed runner cannot take this model: {obstacle}. Use runner auto or stock.")
-    return _stock(module, obstacle, test)
+    stock = _stock(module, obstacle, test)
+    _warn_of(failures, "the stock runner")
+    return stock
+
+
+def paged_obstacle(module: PreTrainedModel) -> str | None:
+    """Return why the paged runner is not even tried on this model of a packed family, or `None` if it is."""
+    if latent_layers(module):
+        return "its kernel cannot read the cache of latent attention"
+    return flash_obstacle(module)
+
+
+def _warn_of(failures: Sequence[str], replacement: str) -> None:
+    if failures:
+        warn(f"A faster path failed its test at load, so {replacement} is used: {'; '.join(failures)}.")
 
 
 def _packed_kind(module: PreTrainedModel) -> type[PackedRunner]:

@@ -138,7 +138,7 @@ class StockRunner(TransformersRunner):
         if feed.hidden or feed.exits:
             by_chunk = [chunk_states for _, chunk_states in results]
             states = [torch.cat(layer, dim=1) for layer in zip(*by_chunk, strict=True)]
-        return self._output(feed, logits[len(logits) - feed.logits :], states, sum(map(len, chunks)))
+        return self._outputs([feed], [sum(map(len, chunks))], logits[len(logits) - feed.logits :], states)[0]
 
     def _forward(self, cache: StockCache, tokens: list[int], feed: Feed) -> tuple[Tensor, Sequence[Tensor]]:
         keeps_state = self.reuse is not Reuse.NEVER

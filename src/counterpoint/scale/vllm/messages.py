@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from counterpoint.methods import Asked
 from counterpoint.options import DecodingOptions
 from counterpoint.output.transcript import ChosenToken
 from counterpoint.prompts.reasoning_formats import Phase
@@ -28,7 +29,7 @@ class PairSpec(BaseModel):
 
     method: str
     options: DecodingOptions
-    chat: bool
+    asked: Asked
     phase: Phase
     sample_index: int
     twin_prompt: list[int] | None

@@ -96,7 +96,7 @@ class PairSampler:
         grammar = self._grammars.compile(options.response_format, pair.phase) if options.has_grammar else None
         sampler = Sampler(options, self._vocabulary.eos, len(prompt), pair.sample_index, grammar)
         prompts = [prompt] if pair.twin_prompt is None else [prompt, pair.twin_prompt]
-        opening = Opening(prompts, self._texts.name, chat=pair.chat)
+        opening = Opening(prompts, self._texts.name, asked=pair.asked)
         return _Progress(method, sampler, [method.opening_state(opening)])
 
     def _sample_request(self, name: str, logits: Tensor, rows: Mapping[str, int]) -> SampleRequest:

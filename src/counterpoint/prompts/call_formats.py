@@ -6,7 +6,7 @@ A format is recognised by the chat template, so it also covers fine-tunes and mo
 import ast
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +75,24 @@ class CallFormat:
     """Reads the value that the parser gives for the field."""
     needs_description: bool = False
     """Whether the chat template fails on a tool that has no description."""
+    second_sign: str = ""
+    """More text that the template holds, where two formats share a sign."""
+    around: tuple[str, str] = ("", "")
+    """What stands before an answer's first call, and after its last."""
+    between: str = ""
+    """What stands between two calls."""
+    may_need_listing: bool = False
+    """Whether the family's own templates have no place for the tools, so that they must be listed."""
+
+    def written(self, calls: Iterable[tuple[str, str]]) -> str:
+        """Calls as the model writes them, from each one's name and JSON. The layout must have ARGUMENTS."""
+        before, _, after = self.layout.partition("ARGUMENTS")
+        texts = (before.replace("NAME", name) + arguments + after for name, arguments in calls)
+        return self.between.join(texts).join(self.around)
+
+    def needs_listing(self, chat_template: str) -> bool:
+        """Whether the tools must be written into the system message for this template."""
+        return self.may_need_listing and "tools" not in chat_template
 
     @property
     def sample(self) -> str:
@@ -84,10 +102,57 @@ class CallFormat:
 
 _NAME = r"(?P<name>[\w.:-]+)"
 _NAMED = {"transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}}
-_LISTED = '[{"name": "NAME", "arguments": ARGUMENTS}]'
 _HEADER_START = r"(?:<\|start\|>assistant)?"
 _HEADER_END = r"[^<]*(?:<\|constrain\|>[^<]*)?<\|message\|>"
 _LLAMA_CALL = r'(?=\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]*",\s*"(?:parameters|arguments)")'
+_CALLS_BEGIN, _CALLS_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+_CALL_BEGIN, _SEPARATOR, _CALL_END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
+_DSML = "｜DSML｜"
+
+
+def _listed(token: str) -> CallFormat:
+    """A format in which one JSON list of all the calls follows that token."""
+    layout = '{"name": "NAME", "arguments": ARGUMENTS}'
+    return CallFormat(
+        token, {"open": token}, layout, _json_functions, around=(f"{token}[", "]"), between=", "
+    )
+
+
+def _deepseek(layout: str, second_sign: str = "", between: str = "") -> CallFormat:
+    """A format of DeepSeek-V3's marks. `layout` is what stands between those of one call."""
+    opening, closing = (re.escape(part) for part in layout.split("ARGUMENTS"))
+    field = {
+        "open_pattern": rf"\s*(?:{_CALLS_BEGIN}\s*)?{_CALL_BEGIN}{opening.replace('NAME', _NAME)}",
+        "close_pattern": rf"{closing}\s*{_CALL_END}(?:\s*{_CALLS_END})?",
+        "repeats": True,
+        "content": "json",
+        **_NAMED,
+    }
+    return CallFormat(
+        _CALL_BEGIN,
+        field,
+        _CALL_BEGIN + layout + _CALL_END,
+        second_sign=second_sign,
+        around=(_CALLS_BEGIN, _CALLS_END),
+        between=between,
+        may_need_listing=True,
+    )
+
+
+def _dsml(block: str) -> CallFormat:
+    """DeepSeek's later format, in which the calls stand in a block of that name."""
+    argument = rf'<{_DSML}parameter name="(?P<key>[^"]+)"[^>]*>(?P<value>.*?)</{_DSML}parameter>'
+    field = {
+        "open_pattern": rf'\s*(?:<{_DSML}{block}>\s*)?<{_DSML}invoke name="{_NAME}">',
+        # The block's end has several tokens. If it were optional, the parser would not wait for them.
+        "close_pattern": rf"</{_DSML}invoke>\s*(?:</{_DSML}{block}>|(?=<{_DSML}invoke))",
+        "repeats": True,
+        "content": "xml-inline",
+        "content_args": {"tag_pattern": argument},
+        **_NAMED,
+    }
+    return CallFormat(_DSML, field, f'<{_DSML}{block}>\n<{_DSML}invoke name="NAME"', second_sign=f"{block}>")
+
 
 TAGGED_JSON = CallFormat(
     "<tool_call>",
@@ -99,6 +164,7 @@ TAGGED_JSON = CallFormat(
         "transform": {"type": "function", "function": "{content}"},
     },
     '<tool_call>\n{"name": "NAME", "arguments": ARGUMENTS}\n</tool_call>',
+    between="\n",
 )
 # The first whose sign is in the template is taken, so the more particular ones come first.
 CALL_FORMATS = {
@@ -114,6 +180,7 @@ CALL_FORMATS = {
         },
         "<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",
         needs_description=True,
+        between="<|call|><|start|>assistant",
     ),
     "Gemma 4": CallFormat(
         "<|tool_call>",
@@ -127,6 +194,12 @@ CALL_FORMATS = {
         },
         "<|tool_call>call:NAME{",
     ),
+    "DeepSeek-V3.2": _dsml("function_calls"),
+    "DeepSeek-V4": _dsml("tool_calls"),
+    "DeepSeek-V3, DeepSeek-R1": _deepseek(
+        f"function{_SEPARATOR}NAME\n```json\nARGUMENTS\n```", "```json", "\n"
+    ),
+    "DeepSeek-V3.1": _deepseek(f"NAME{_SEPARATOR}ARGUMENTS"),
     "GLM-4.5": CallFormat(
         "<arg_key>",
         {
@@ -166,12 +239,8 @@ CALL_FORMATS = {
         },
         "[TOOL_CALLS]NAME[ARGS]ARGUMENTS",
     ),
-    "Mistral 7B, Mistral Nemo": CallFormat(
-        "[TOOL_CALLS]", {"open": "[TOOL_CALLS]"}, f"[TOOL_CALLS]{_LISTED}", _json_functions
-    ),
-    "Granite 3": CallFormat(
-        "<|tool_call|>", {"open": "<|tool_call|>"}, f"<|tool_call|>{_LISTED}", _json_functions
-    ),
+    "Mistral 7B, Mistral Nemo": _listed("[TOOL_CALLS]"),
+    "Granite 3": _listed("<|tool_call|>"),
     "Llama 3.1 to 4": CallFormat(
         '"parameters": dictionary',
         {
@@ -181,6 +250,7 @@ CALL_FORMATS = {
         },
         '{"name": "NAME", "parameters": ARGUMENTS}',
         _json_functions,
+        between="; ",
     ),
     "LFM2": CallFormat(
         "<|tool_call_start|>",
@@ -201,7 +271,14 @@ def call_format(chat_template: str) -> CallFormat | None:
     """Return how a model with this chat template writes calls, or `None` if that is not known."""
     # A template may escape the quotes in its own strings.
     template = chat_template.replace('\\"', '"')
-    return next((known for known in CALL_FORMATS.values() if known.sign in template), None)
+    return next(
+        (
+            known
+            for known in CALL_FORMATS.values()
+            if known.sign in template and known.second_sign in template
+        ),
+        None,
+    )
 
 
 def response_template(calls: CallFormat, reasoning: ReasoningFormat | None) -> dict[str, Any]:
