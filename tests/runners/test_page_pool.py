@@ -191,6 +191,65 @@ def test_the_pool_follows_the_load(kit):
     assert pool_bytes(llm) < 4e6 / 8
 
 
+def cpu_pool():
+    return page_pool.PagePool({0: torch.zeros(2, 1, 4)}, None, attention_in_place.InPlaceAttention.layout)
+
+
+def test_a_growing_pool_is_seldom_copied_on_a_cpu():
+    pool = cpu_pool()
+    limit = 4000 * pool.page_bytes
+    for _ in range(100):
+        pool.extend([], 20, limit)
+    assert pool.version <= 4
+    assert pool.layers[0].nbytes <= limit * 1.25
+
+
+def test_a_pool_on_a_cpu_shrinks_for_written_pages_alone_and_keeps_its_runs():
+    pool = cpu_pool()
+    limit = 1000 * pool.page_bytes
+    small, large, last = (pool.extend([], count, limit) for count in (2, 200, 10))
+    places, version = [page.index for page in last], pool.version
+    slots = slice(places[0] * 32, (places[-1] + 1) * 32)
+    with torch.inference_mode():
+        entries = pool.layers[0][:, :, slots].normal_().clone()
+
+    pool.release(small, limit)
+    assert pool.version == version
+    pool.release(large, limit)
+    assert pool.version == version + 1
+    assert [page.index for page in last] == places
+    assert torch.equal(pool.layers[0][:, :, slots], entries)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma4_text", "gpt_oss", "llama4_text", "deepseek_v3"])
+def test_a_prompt_in_pieces_on_each_kind_of_layer(family, monkeypatch):
+    monkeypatch.setattr(attention_in_place, "PIECE_TOKENS", 17)
+    model = tiny.random_model(family)
+    check_model(model, LLM(model, tiny.byte_tokenizer(), runner="packed"))
+
+
+def test_a_borrower_scores_a_long_text_in_pieces(kit):
+    spec, text = "lgcd:adapter={adapter},cache=shared", DOCUMENT[: attention_in_place.PIECE_TOKENS + 30]
+    expected = ref.score(references(kit)[spec], kit.tokenizer.encode(text)[1:])
+    request = Request(QUESTION, context=CONTEXT, method=kit.spec(spec))
+    assert LLM(kit.folder, device="cpu").score(request, [text]) == pytest.approx([expected], rel=1e-4)
+
+
+@pytest.mark.parametrize(("tokens", "keys"), [(420, {192, 384, 420}), (2100, {2100})])
+def test_each_piece_of_a_prompt_gets_only_the_keys_that_it_sees(monkeypatch, tokens, keys):
+    model = tiny.random_model("llama", max_position_embeddings=4096)
+    llm, seen = LLM(model, tiny.byte_tokenizer(), max_step_tokens=4000), set()
+    kernel = attention_in_place.scaled_dot_product_attention
+
+    def counted(query, keys, *rest, **named):
+        seen.add(keys.shape[2])
+        return kernel(query, keys, *rest, **named)
+
+    monkeypatch.setattr(attention_in_place, "scaled_dot_product_attention", counted)
+    llm.generate(prompt="a" * (tokens - 1), max_tokens=1)
+    assert seen == keys
+
+
 def test_a_device_that_is_full_makes_requests_wait_and_loses_nothing(kit, untuned, monkeypatch):
     llm, allocate, calls = LLM(kit.folder, device="cpu"), page_pool.PagePool._allocate, []
 

@@ -80,10 +80,14 @@ class Span(NamedTuple):
         """The length of the branch's text after this pass."""
         return self.position + self.length
 
+    def part(self, start: int, end: int) -> Span:
+        """Return the span of its tokens from `start` to `end`."""
+        kept = max(end - max(start, self.length - self.kept), 0)
+        return Span(self.cache, self.offset + start, end - start, self.position + start, self.borrowed, kept)
+
     def kept_part(self) -> Span:
         """Return the span of only the tokens that need logits."""
-        skip = self.length - self.kept
-        return self._replace(offset=self.offset + skip, length=self.kept, position=self.position + skip)
+        return self.part(self.length - self.kept, self.length)
 
 
 class Attention(ABC):

@@ -14,6 +14,10 @@ from counterpoint.runners.transformers.page_pool import DISCARD_SLOT, PageLayout
 
 # Up to this many new tokens, reading the cache costs more than the arithmetic, so it is not copied.
 FEW_TOKENS = 16
+# The kernel scores many keys that a token cannot see. A prompt is read in pieces, each given only its keys.
+PIECE_TOKENS = 192
+# A longer span stays whole. It would gain little, and from a text's start it then needs no mask.
+LONGEST_IN_PIECES = 2048
 # Each run of pages costs a few calls. Past this many, as beams gather them, all but the first are copied.
 MAX_RUNS = 4
 # Branches that begin with at least this many of the same slots read them together.
@@ -78,7 +82,7 @@ class InPlaceAttention(Attention):
     ) -> tuple[dict[Span, list[Run]], list[_Group]]:
         """The runs that each span sees, in the row's order, and which spans share their first."""
         spans = [span.kept_part() for span in self.spans if span.kept] if only_kept else self.spans
-        runs_of = {span: _visible_runs(layer, pool, span) for span in spans}
+        runs_of = {piece: _visible_runs(layer, pool, piece) for span in spans for piece in _pieces(span)}
         # In half precision, joining two results would round twice.
         can_share = layer.has_kernel and not layer.window and query.is_cpu and query.dtype == torch.float32
         return runs_of, list(_groups(runs_of)) if can_share else []
@@ -129,6 +133,15 @@ class InPlaceAttention(Attention):
 
         key = (span.offset, span.length, layer.window, layer.is_chunked, repeats, like.device, like.dtype)
         return self._once(key, make)
+
+
+def _pieces(span: Span) -> list[Span]:
+    if not PIECE_TOKENS < span.length <= LONGEST_IN_PIECES:
+        return [span]
+    return [
+        span.part(start, min(start + PIECE_TOKENS, span.length))
+        for start in range(0, span.length, PIECE_TOKENS)
+    ]
 
 
 def _groups(runs_of: dict[Span, list[Run]]) -> Iterator[_Group]:

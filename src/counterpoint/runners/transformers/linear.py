@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 import os
+import platform
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -155,3 +156,9 @@ def give_up_weight(old: nn.Module, new: Linear) -> None:
         size = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
         if size > 0:
             ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
+def return_freed_memory() -> None:
+    """Has glibc give back the pages that laying out the weights left free, which it would otherwise keep."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

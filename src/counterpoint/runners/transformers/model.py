@@ -22,7 +22,7 @@ from counterpoint.models.served_adapter import Unadapted, adapter_layers, unwrap
 from counterpoint.runners.model import RunnerModel
 from counterpoint.runners.transformers.adapter import Adapter
 from counterpoint.runners.transformers.int8 import Int8Linear, check_int8
-from counterpoint.runners.transformers.linear import Linear, best_layout, relayout
+from counterpoint.runners.transformers.linear import Linear, best_layout, relayout, return_freed_memory
 from counterpoint.runners.transformers.packed import FusedRunner, PackedRunner
 from counterpoint.runners.transformers.selection import choose_runner
 
@@ -110,6 +110,7 @@ class TransformersModel(RunnerModel):
             self.runner.decoder.fuse(layout)
         elif can_change and layout is not Linear:
             relayout(self.module, layout)
+        return_freed_memory()
 
 
 def _head_takes_hidden_states(module: PreTrainedModel) -> bool:

@@ -19,6 +19,8 @@ ROOM_PAGES = 4
 # The share of the KV budget that a pool's free pages may take before it shrinks.
 IDLE_SHARE = 1 / 16
 MOST_IDLE_BYTES = 4 * 2**30
+# To grow, a pool copies all its pages. With runs it takes this many times what it needs, so that is seldom.
+GROWTH = 4
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,10 @@ class PageLayout:
 
     tokens: int
     in_runs: bool = False
-    """Whether a text's pages are kept side by side, so that they can be read as one view."""
+    """Whether a text's pages are kept side by side, so that they can be read as one view.
+
+    That is for a CPU, where the gaps between runs take no real memory until they are written.
+    """
     by_token: bool = False
     """Whether a token's heads lie together in memory. Otherwise a head's tokens do."""
 
@@ -65,6 +70,7 @@ class PagePool:
         """Off for the only pool on an accelerator: nothing else wants its memory, and graphs use it."""
         self._taken = bytearray([1])  # for each index, whether a page is there
         self._pages: dict[int, Page] = {}
+        self._written: set[int] = set()  # the indices that have had a page since the tensors were made
 
     def extend(self, run: Sequence[Page], count: int, limit: float) -> list[Page] | None:
         """Return `count` new pages, or `None` if the device has no room.
@@ -84,6 +90,7 @@ class PagePool:
         pages = [Page(index, size=self.page_bytes) for index in places]
         for page in pages:
             self._taken[page.index], self._pages[page.index] = 1, page
+        self._written.update(places)
         return pages
 
     def copy(self, sources: Sequence[Page], targets: Sequence[Page]) -> None:
@@ -103,7 +110,8 @@ class PagePool:
 
     def shrink_if_idle(self, limit: float) -> None:
         """Give back the free pages, if they are many."""
-        if self.shrinks and len(self._taken) - 1 - len(self._pages) > self._idle_allowance(limit):
+        in_memory = len(self._written) if self.layout.in_runs else len(self._taken) - 1
+        if self.shrinks and in_memory - len(self._pages) > self._idle_allowance(limit):
             self._shrink()
 
     def _idle_allowance(self, limit: float) -> int:
@@ -111,7 +119,7 @@ class PagePool:
         allowance = (
             int(min(limit * IDLE_SHARE, MOST_IDLE_BYTES)) // self.page_bytes if limit < math.inf else 0
         )
-        # The gaps between runs are mostly never written, and so take no real memory on a CPU.
+        # A run that has outgrown its place leaves a gap.
         return max(allowance, len(self._pages) // 2 if self.layout.in_runs else 0, 1)
 
     def _place_for_run(self, run: Sequence[Page], count: int, limit: float) -> int | None:
@@ -136,7 +144,10 @@ class PagePool:
 
     def _grow(self, least: int, limit: float) -> bool:
         """Grows to `least` pages, with some to spare if the device has room for those too."""
-        for capacity in (least + self._idle_allowance(limit) // 2, least):
+        roomy = least + self._idle_allowance(limit) // 2
+        if self.layout.in_runs:
+            roomy = max(roomy, int(min(GROWTH * least, limit / self.page_bytes)))
+        for capacity in (roomy, least):
             with suppress(torch.OutOfMemoryError):
                 self._reallocate(capacity)
                 self._taken += bytes(capacity - len(self._taken))
@@ -144,7 +155,8 @@ class PagePool:
         return False
 
     def _shrink(self) -> None:
-        capacity = len(self._pages) + 1
+        # Runs stay where they are, because the new tensors are written only there.
+        capacity = 1 + (max(self._pages, default=0) if self.layout.in_runs else len(self._pages))
         outside = [self._pages[index] for index in sorted(self._pages) if index >= capacity]
         # With no room even for the copy, the pool stays as large as it is.
         with suppress(torch.OutOfMemoryError):
@@ -163,6 +175,7 @@ class PagePool:
                 slots = slice(first * self.layout.tokens, (first + count) * self.layout.tokens)
                 new[:, :, slots] = old[:, :, slots]
             self.layers[layer] = new
+        self._written = set(self._pages)
 
     def _allocate(self, sample: Tensor, pages: int) -> Tensor:
         kinds, heads, size = sample.shape
@@ -178,6 +191,7 @@ class PagePool:
 
     def _move(self, pages: Sequence[Page], places: Sequence[int]) -> None:
         self._copy([page.index for page in pages], places)
+        self._written.update(places)
         for page, place in zip(pages, places, strict=True):
             self._taken[place], self._pages[place] = 1, page
             left, page.index = page.index, place

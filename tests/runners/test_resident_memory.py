@@ -1,6 +1,7 @@
-"""Memory levels off although every pass has another number of rows."""
+"""What stays resident after a load, and after passes that each have another number of rows."""
 
 import os
+import platform
 import subprocess
 import sys
 
@@ -21,6 +22,15 @@ def resident_after(row_counts):
 early = resident_after(range(700, 550, -1))
 print((resident_after(range(550, 0, -1)) - early) / 2**20)
 """
+LEFT_FREE = """
+import ctypes, psutil
+from counterpoint import LLM
+
+llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu")
+loaded = psutil.Process().memory_info().rss
+ctypes.CDLL(None).malloc_trim(0)
+print((loaded - psutil.Process().memory_info().rss) / 2**20)
+"""
 VARIABLES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 
 
@@ -32,3 +42,9 @@ def growth_in_megabytes(**settings):
 @pytest.mark.slow
 def test_new_shapes_add_far_less_memory_than_under_onednns_own_limit():
     assert growth_in_megabytes() < growth_in_megabytes(**dict.fromkeys(VARIABLES, "1024")) / 4
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc has malloc_trim.")
+def test_a_load_leaves_no_freed_megabytes_resident():
+    assert float(subprocess.check_output([sys.executable, "-c", LEFT_FREE])) < 10
