@@ -141,13 +141,24 @@ def repeating(kit, prompts, **options):
 
 
 @pytest.mark.parametrize("speculation", [True, False], ids=["drafts", "no drafts"])
-@pytest.mark.parametrize("family", ["llama", pytest.param("gemma2", marks=pytest.mark.slow)])
-def test_the_operations_in_a_step_do_not_grow_with_the_requests(kit, tmp_path, there, family, speculation):
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        ("llama", "auto"),
+        *(pytest.param(name, "adacad", marks=pytest.mark.slow) for name in ("llama", "gemma2")),
+    ],
+)
+def test_the_operations_in_a_step_do_not_grow_with_the_requests(
+    kit, tmp_path, there, family, method, speculation
+):
     folder = kit.folder if family == "llama" else tiny.save(tmp_path, tiny.random_model(family))
 
     def count(prompts):
         operations, draft, reused = there(
-            on_accelerator.count_a_whole_step, folder, repeating(kit, prompts), speculation=speculation
+            on_accelerator.count_a_whole_step,
+            folder,
+            repeating(kit, prompts, method=method),
+            speculation=speculation,
         )
         assert (draft > 0) == speculation
         return operations, reused
@@ -158,6 +169,20 @@ def test_the_operations_in_a_step_do_not_grow_with_the_requests(kit, tmp_path, t
     assert reused > 15 * 2 * len(CONTEXT) * 0.7
     print(f"Operations in a step: {one} for 1 request, {many} for 64, {sharing} for 16 on one document")
     assert max(many, sharing) <= 1.5 * one
+
+
+@pytest.mark.parametrize(
+    "search", [*SEARCHES, {"beams": 2, "method": "auto"}], ids=["beams", "recorded", "lookahead", "state"]
+)
+def test_the_operations_of_a_search_do_not_grow_with_the_requests(kit, there, search):
+    def count(prompts):
+        requests = repeating(kit, prompts, **{"logit_bias": {}} | search)
+        return there(on_accelerator.count_a_search, kit.folder, requests)
+
+    one = count(["The mill"])
+    many = count(f"{number} mills" + "!" * (number % 9) for number in range(64))
+    print(f"Operations in a step of {search}: {one} for 1 request, {many} for 64")
+    assert many <= 1.5 * one
 
 
 def level_specs():

@@ -1,5 +1,7 @@
 """The paged cache's memory, and each way of reading it on each kind of layer."""
 
+import random
+
 import pytest
 import reference as ref
 import tiny
@@ -219,6 +221,31 @@ def test_a_pool_on_a_cpu_shrinks_for_written_pages_alone_and_keeps_its_runs():
     assert pool.version == version + 1
     assert [page.index for page in last] == places
     assert torch.equal(pool.layers[0][:, :, slots], entries)
+
+
+@pytest.mark.parametrize("in_runs", [True, False])
+@pytest.mark.parametrize("seed", range(5))
+@torch.inference_mode()
+def test_copies_that_wait_keep_every_page_s_entries_through_reuse_growth_and_shrinking(in_runs, seed):
+    pool = page_pool.PagePool({0: torch.zeros(1, 1, 1)}, None, page_pool.PageLayout(1, in_runs))
+    chance, limit, expected = random.Random(seed), 64 * pool.page_bytes, {}
+    for step in range(300):
+        action = chance.choices(["pass", "copy", "release"], [1, 4, 5])[0] if expected else "pass"
+        if action == "release":
+            page = chance.choice(list(expected))
+            pool.release([page], limit)
+            del expected[page]
+            continue
+        (page,) = pool.extend([], 1, limit)
+        if action == "copy":
+            source = chance.choice(list(expected))
+            pool.copy([source], [page])
+            expected[page] = expected[source]
+        else:
+            pool.finish_copies()
+            pool.layers[0][0, 0, page.index] = expected[page] = step
+            assert {held: int(pool.layers[0][0, 0, held.index]) for held in expected} == expected
+    assert pool.version > 2
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gemma4_text", "gpt_oss", "llama4_text", "deepseek_v3"])

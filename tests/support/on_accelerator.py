@@ -77,7 +77,7 @@ def count_reads(folder, requests, scored=()):
         counts.clear()
         step()
         reads.append(counts["reads"])
-        assert not any(job.sample_request for job in engine.scheduler.running), "a job wants a third read"
+        assert not any(job.device_requests for job in engine.scheduler.running), "a job wants a third read"
 
     engine.step = counted_step
     return run_together(llm, requests, scored), reads, llm.stats.drafts_accepted
@@ -116,6 +116,28 @@ def count_a_whole_step(folder, requests, *, speculation=True, always_drafts=Fals
     engine.step()
     llm.clear_prefixes()
     return operations, draft, llm.stats.tokens_reused - reused_before
+
+
+def count_a_search(folder, requests):
+    """The most operations in any of a search's first steps after the prompts. Its beams fork in only some."""
+    from simulated_device import counts
+
+    llm = _load_for_counting(folder, speculation=True)
+    engine, found = engine_of(llm), []
+    jobs = [llm._dispatcher.text_jobs(request, streamed=False)[0] for request in requests]
+    for job in jobs:
+        engine.add(job)
+    while not all(job.has_run for job in jobs):
+        engine.step()
+    for _ in range(3):
+        counts.clear()
+        engine.step()
+        found.append(counts["operations"])
+    assert llm.stats.running == len(requests)
+    for job in jobs:
+        engine.cancel(job)
+    engine.step()
+    return max(found)
 
 
 def budget(folder, runner, spare):

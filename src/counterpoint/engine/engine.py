@@ -102,6 +102,6 @@ class BuiltinEngine(Engine):
             # Only a job that the logits cache serves, or whose rule has failed, can want more. It can wait.
             if reads == READS_IN_A_STEP:
                 break
-            jobs = [job for job in jobs if job.sample_request or logits_cache.serve(job)]
-            reads += read_once([job.sample_request for job in jobs if job.sample_request])
+            jobs = [job for job in jobs if job.device_requests or logits_cache.serve(job)]
+            reads += read_once([request for job in jobs for request in job.device_requests])
         logits_cache.trim(logits_cache.limit)

@@ -291,9 +291,10 @@ class Lookahead(Method):
 
     @abstractmethod
     def rank(self, probabilities: Tensor, candidates: Tensor, history: Tensor) -> Tensor:
-        """Score k candidates from their `probabilities` [k] and last hidden states `candidates` [k, hidden].
+        """Return [texts, k] scores for each text's k candidates, whose `probabilities` have that shape too.
 
-        `history` [positions, hidden] holds the last hidden states of the prompt and the output.
+        `candidates` [texts, k, hidden] are their last hidden states, and `history` [texts, positions, hidden]
+        those of the prompt and the output. A shorter text's history repeats its last position.
         """
 
     @property

@@ -28,5 +28,5 @@ class ContrastiveSearch(Lookahead):
 
     def rank(self, probabilities: Tensor, candidates: Tensor, history: Tensor) -> Tensor:
         """Trade each candidate's probability against its highest cosine with an earlier hidden state."""
-        similarity = normalize(candidates, dim=-1) @ normalize(history, dim=-1).T  # [k, positions]
+        similarity = normalize(candidates, dim=-1) @ normalize(history, dim=-1).mT  # [texts, k, positions]
         return (1 - self.alpha) * probabilities - self.alpha * similarity.amax(-1)

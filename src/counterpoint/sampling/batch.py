@@ -1,5 +1,6 @@
 """Applies rules and draws tokens for many jobs at once, in two reads from the device at most."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
@@ -12,6 +13,7 @@ from counterpoint.methods.apply import Verdict, judge, no_finite_score, open_ste
 from counterpoint.output.detokenizer import TokenTexts
 from counterpoint.output.transcript import ChosenToken
 from counterpoint.runners.base import Output
+from counterpoint.sampling.ranking import RankRequest, rank_all
 from counterpoint.sampling.sampler import Position, Sampler, draw, penalise
 from counterpoint.sampling.trace import Choices
 from counterpoint.transfers import Readout, read_all
@@ -40,6 +42,8 @@ class SampleRequest:
     seen_count: int
     state: Any
     """The method's state before the first row."""
+    alternatives: int = 0
+    """If set, its one row gets that many of the best tokens, and none is drawn."""
 
     error: Exception | None = field(default=None, init=False)
     places: list[tuple[Choices, int]] = field(default_factory=list, init=False)
@@ -61,14 +65,16 @@ class SampleRequest:
         """The tokens before a row, if the sampler looks at them."""
         return self.seen[: self.seen_count + row] if self.sampler.reads_text else ()
 
-    def chosen_at(self, row: int, texts: TokenTexts) -> ChosenToken:
+    def chosen_at(self, row: int, texts: TokenTexts, alternative: int = 0) -> ChosenToken:
         """A row's token, with its trace and log-probabilities. Raises if none could be drawn."""
-        if self.error:
-            raise self.error
-        choices, index = self.places[row]
-        if choices.token(index) == _NO_TOKEN:
-            raise no_finite_score(self.method)
-        return choices.chosen(index, texts)
+        choices, index = self._place(row)
+        return choices.chosen(index, texts, alternative)
+
+    def best(self) -> dict[int, float]:
+        """The alternatives that may be written, with their scores, best first. Raises if there is none."""
+        choices, index = self._place(0)
+        pairs = zip(choices.values["token"][index], choices.values["score"][index], strict=True)
+        return {token: score for token, score in pairs if score > -math.inf}
 
     def follows_draft(self, row: int, token: int) -> bool:
         """Whether a further row follows this token."""
@@ -79,7 +85,17 @@ class SampleRequest:
         choices, index = self.places[row]
         return choices.verdict.state(index)
 
+    def _place(self, row: int) -> tuple[Choices, int]:
+        if self.error:
+            raise self.error
+        choices, index = self.places[row]
+        if choices.token(index) == _NO_TOKEN:
+            raise no_finite_score(self.method)
+        return choices, index
 
+
+DeviceRequest = SampleRequest | RankRequest | Readout
+"""What takes a read from the device: tokens to be sampled, candidates to be ranked, or any tensors."""
 Row = tuple[SampleRequest, int]
 
 
@@ -89,17 +105,19 @@ def sample_all(requests: Sequence[SampleRequest]) -> None:
         read_once(waiting)
 
 
-def read_once(requests: Sequence[SampleRequest | Readout]) -> bool:
+def read_once(requests: Sequence[DeviceRequest]) -> bool:
     """Takes every request as far as one read from the device allows. Returns whether there was a read.
 
     A method that observes needs a second call. Any other request is answered by the first.
     """
+    requests = [request for request in requests if not request.answered]
     sampled = [request for request in requests if isinstance(request, SampleRequest)]
     for group in _groups([request for request in sampled if request.work is None]):
         work = _sample_or_split(group)
         for request in group:
             request.work = work
     readouts = [request for request in requests if isinstance(request, Readout)]
+    readouts += rank_all([request for request in requests if isinstance(request, RankRequest)])
     works = dict.fromkeys(request.work for request in sampled if request.work)
     wanted = {work: next(work, None) for work in works}
     read = read_all([*readouts, *(readout for some in wanted.values() for readout in some or ())])
@@ -139,7 +157,7 @@ def _groups(requests: Sequence[SampleRequest]) -> list[list[SampleRequest]]:
 
 def _kind(request: SampleRequest) -> tuple[object, ...]:
     widths = [output.logits.shape[1] for output in request.outputs]
-    return request.method, request.sampler.eos, request.state is None, widths
+    return request.method, request.sampler.eos, request.state is None, request.alternatives, widths
 
 
 def _sample_or_split(group: list[SampleRequest]) -> Iterator[list[Readout]]:
@@ -208,16 +226,20 @@ def _choose(verdict: Verdict, rows: Sequence[Row]) -> Choices:
         for index, (request, row) in enumerate(rows)
     ]
     scores = penalise(verdict.scores, positions)
-    best, tokens = scores.max(-1)
-    if any(request.sampler.samples for request, _ in rows):
-        tokens = draw(scores, positions)
+    alternatives = min(rows[0][0].alternatives, scores.shape[1])
+    # Each is [rows, alternatives].
+    best, tokens = scores.topk(alternatives) if alternatives else scores.max(-1, keepdim=True)
+    if not alternatives and any(request.sampler.samples for request, _ in rows):
+        tokens = draw(scores, positions)[:, None]
     tokens = torch.where(best.isfinite(), tokens, _NO_TOKEN)
 
     reached = None
     if tokens.is_cpu and any(request.rows > 1 and request.sampler.records for request, _ in rows):
         # Here a look at the tokens is free, and saves the records of a draft's rejected part.
-        reached = _reached(rows, tokens.tolist())
-    choices = Choices(verdict, positions, tokens[:, None], reached)
+        reached = _reached(rows, tokens[:, 0].tolist())
+    choices = Choices(verdict, positions, tokens, reached)
+    if alternatives:
+        choices.tensors["score"] = best
     for index, (request, _) in enumerate(rows):
         request.places.append((choices, index))
     return choices

@@ -7,11 +7,10 @@ from typing import Any
 from counterpoint.engine.base import BaseJob, H
 from counterpoint.engine.lane import Lane, extend_all
 from counterpoint.errors import GenerationError
-from counterpoint.sampling.batch import SampleRequest
-from counterpoint.transfers import Readout
+from counterpoint.sampling.batch import DeviceRequest
 
-Need = Sequence[Lane] | SampleRequest | Readout
-"""What a job waits for: the model's outputs on these lanes, tokens to be sampled, or tensors to be read."""
+Need = Sequence[Lane] | Sequence[DeviceRequest] | DeviceRequest
+"""What a job waits for: the model's outputs on these lanes, or the answers to these requests."""
 Steps = Generator[Need, None, None]
 
 
@@ -28,7 +27,7 @@ class Job(BaseJob[H], ABC):
         self.live_lanes = list(lanes)
         """Every lane whose cache this job must free, forks included."""
         self.waiting_on: Sequence[Lane] = ()
-        self.sample_request: SampleRequest | Readout | None = None
+        self.device_requests: Sequence[DeviceRequest] = ()
         self.runs_alone = False
         self.has_run = False
         """Whether the model has given it any output yet."""
@@ -58,12 +57,11 @@ class Job(BaseJob[H], ABC):
         try:
             while self._has_what_it_needs():
                 self.has_run |= bool(self.waiting_on)
-                self.sample_request = None
+                self.device_requests = ()
                 need = next(self._steps)
-                if isinstance(need, SampleRequest | Readout):
-                    self.waiting_on, self.sample_request = (), need
-                else:
-                    self.waiting_on = need
+                needs = need if isinstance(need, Sequence) else [need]
+                self.waiting_on = [item for item in needs if isinstance(item, Lane)]
+                self.device_requests = [item for item in needs if not isinstance(item, Lane)]
         except StopIteration:
             self.finish()
         except Exception as error:
@@ -77,7 +75,7 @@ class Job(BaseJob[H], ABC):
         self._steps.close()
         if error or self.output.cancelled:
             self.release()
-        self.waiting_on, self.sample_request = (), None
+        self.waiting_on = self.device_requests = ()
         self.output.finish(error)
 
     def release(self) -> None:
@@ -92,9 +90,8 @@ class Job(BaseJob[H], ABC):
             self.live_lanes.remove(lane)
 
     def _has_what_it_needs(self) -> bool:
-        if self.sample_request is not None:
-            return self.sample_request.answered
-        return not any(lane.uncached for lane in self.waiting_on)
+        is_answered = all(request.answered for request in self.device_requests)
+        return is_answered and not any(lane.uncached for lane in self.waiting_on)
 
     def _fork(self, lanes: Sequence[Lane], tokens: Sequence[int], origins: Sequence[Lane]) -> list[Lane]:
         forks = extend_all(lanes, tokens, origins)

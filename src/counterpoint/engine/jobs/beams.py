@@ -8,9 +8,6 @@ from counterpoint.engine.jobs.base import Need, Steps
 from counterpoint.engine.jobs.text import TextJob
 from counterpoint.engine.lane import Lane
 from counterpoint.output.transcript import Transcript
-from counterpoint.runners.base import Output
-from counterpoint.sampling.sampler import penalise
-from counterpoint.transfers import upload
 
 
 @dataclass(frozen=True)
@@ -43,28 +40,30 @@ class BeamSearchJob(TextJob):
     ) -> Generator[Need, None, list[Beam]]:
         """The best continuations that go on. Those that end join `finished`."""
         width = self.spec.options.beams
-        by_beam = [[lane.take() for lane in beam.lanes] for beam in beams]
-        outputs = [Output.joined(rows) for rows in zip(*by_beam, strict=True)]
-        texts = [beam.lanes[0].tokens for beam in beams]
-        verdict = yield from self._apply_rule(outputs, texts, [beam.state for beam in beams])
-        positions = self._positions(outputs[0], texts)
-        scores = penalise(verdict.scores, positions)  # [beams, vocabulary]
-        totals = scores + upload([[beam.total] for beam in beams], scores.device)
         # Enough candidates that `width` remain when every beam offers every stop token.
         count = width * max(2, 1 + len(self.sampler.stop_tokens))
-        choices, best = yield from self._best(verdict, positions, totals, count)
+        requests = [
+            self._ask_for_best(count, [lane.take() for lane in beam.lanes], beam.lanes[0].tokens, beam.state)
+            for beam in beams
+        ]
+        yield requests
+        candidates = [
+            (beam.total + score, beam, request, alternative)
+            for beam, request in zip(beams, requests, strict=True)
+            for alternative, score in enumerate(request.best().values())
+        ]
+        candidates.sort(key=lambda candidate: -candidate[0])
 
         successors: list[Beam] = []
-        for rank, (total, row, alternative) in enumerate(best):
+        for rank, (total, parent, request, alternative) in enumerate(candidates[:count]):
             if len(successors) == width:
                 break
-            parent = beams[row]
             transcript = parent.transcript.fork()
-            chosen = choices.chosen(row, self.spec.texts, alternative)
+            chosen = request.chosen_at(0, self.spec.texts, alternative)
             transcript.add(chosen)
             if not transcript.finish_reason:
                 lanes = self._fork(parent.lanes, [chosen.token], self.lanes)
-                successors.append(Beam(lanes, transcript, verdict.state(row), total))
+                successors.append(Beam(lanes, transcript, request.state_after(0), total))
             elif rank < width:
                 finished.append((self._ranking_score(total, transcript), transcript))
         finished.sort(key=lambda entry: -entry[0])

@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-import torch
+from torch import Tensor
 
 from counterpoint.engine.jobs.base import Steps
 from counterpoint.engine.jobs.text import TextJob
 from counterpoint.methods.base import Lookahead
 from counterpoint.runners.base import Output
-from counterpoint.sampling.sampler import penalise
-from counterpoint.transfers import Readout, upload
+from counterpoint.sampling.ranking import RankRequest
 
 
 class SearchJob(TextJob):
@@ -21,25 +20,20 @@ class SearchJob(TextJob):
         transcript = self._new_transcript()
         yield [lane.ask(hidden=len(lane.tokens))]
         output = lane.take()
-        assert output.hidden is not None
-        history = output.hidden.float()  # [positions, hidden size]
+        history = [_hidden(output)]
 
         while not transcript.finish_reason:
-            verdict = yield from self._apply_rule([output], [lane.tokens], [None])
-            positions = self._positions(output, [lane.tokens])
-            scores = penalise(verdict.scores, positions)
-            choices, best = yield from self._best(verdict, positions, scores, method.width)
-            trials = [self._fork([lane], [choices.token(0, place)], [lane])[0] for place in range(len(best))]
+            request = self._ask_for_best(method.width, [replace(output, hidden=None)], lane.tokens, None)
+            yield request
+            best = request.best()
+            trials = [self._fork([lane], [token], [lane])[0] for token in best]
             yield [trial.ask(hidden=1) for trial in trials]
             outputs = [trial.take() for trial in trials]
-            hidden = Output.joined(outputs).hidden
-            assert hidden is not None
-            probabilities = upload([score for score, _, _ in best], hidden.device).exp()
-            ranking = Readout({"winner": method.rank(probabilities, hidden.float(), history).argmax()})
+            ranking = RankRequest(method, list(best.values()), list(map(_hidden, outputs)), history)
             yield ranking
 
-            winner = ranking.values["winner"]
-            choice = choices.chosen(0, self.spec.texts, winner)
+            winner = ranking.winner()
+            choice = request.chosen_at(0, self.spec.texts, winner)
             if choice.trace:
                 # The choice is not a distribution: either all of it moved, or none.
                 effect = float(choice.token != choice.trace.plain_token_id)
@@ -48,4 +42,9 @@ class SearchJob(TextJob):
             self.drop([lane, *trials[:winner], *trials[winner + 1 :]])
             lane, output = trials[winner], outputs[winner]
             lane.origin = None
-            history = torch.cat([history, hidden[winner : winner + 1].float()])
+            history = [*ranking.history, _hidden(output)]
+
+
+def _hidden(output: Output) -> Tensor:
+    assert output.hidden is not None
+    return output.hidden

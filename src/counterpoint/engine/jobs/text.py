@@ -1,24 +1,20 @@
 """What the jobs that write text have in common: generation, beam search and contrastive search."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
-
-from torch import Tensor
 
 from counterpoint.completion import Completion, Piece
 from counterpoint.engine.jobs.base import Job, Need, Steps
 from counterpoint.engine.jobs.cite import cite
 from counterpoint.engine.lane import Lane
 from counterpoint.methods import Opening
-from counterpoint.methods.apply import Verdict, judge, no_finite_score, open_step
 from counterpoint.output.handle import TextHandle
 from counterpoint.output.transcript import Transcript
 from counterpoint.runners.base import Output
-from counterpoint.sampling.sampler import Position, Sampler
-from counterpoint.sampling.trace import Choices
+from counterpoint.sampling.batch import SampleRequest
+from counterpoint.sampling.sampler import Sampler
 
 
 class Reviewer(Protocol):
@@ -87,48 +83,18 @@ class TextJob(Job[TextHandle]):
         prompts = [lane.source or lane.tokens for lane in self.lanes]
         return self.spec.method.opening_state(Opening(prompts, self.spec.texts.name, asked=self.spec.asked))
 
-    # Beam search and contrastive search choose tokens themselves, with the three methods below.
-
-    def _apply_rule(
-        self, outputs: Sequence[Output], texts: Sequence[list[int]], states: Sequence[Any]
-    ) -> Generator[Need, None, Verdict]:
-        """`outputs` has one entry for each branch, with a row for each of the main branch's `texts`."""
-        step = open_step(
-            self.spec.method,
-            [output.logits for output in outputs],
+    def _ask_for_best(
+        self, count: int, outputs: Sequence[Output], text: Sequence[int], state: Any
+    ) -> SampleRequest:
+        """A request for the `count` best tokens after the main branch's `text`, as a search needs them."""
+        return SampleRequest(
+            method=self.spec.method,
+            sampler=self.sampler,
             vocabulary_size=self.spec.model.vocabulary_size,
-            banned=[self.sampler.banned(len(text) - self._prompt_lengths[0], text) for text in texts],
-            eos=self.sampler.eos,
-            exits=outputs[0].exits,
-            previous=[text[-1] for text in texts],
+            outputs=outputs,
+            position=len(text) - self._prompt_lengths[0],
+            seen=text,
+            seen_count=len(text),
+            state=state,
+            alternatives=count,
         )
-        if step.observed:
-            yield step.observed
-        return judge(self.spec.method, step, states)
-
-    def _positions(self, main: Output, texts: Sequence[list[int]]) -> list[Position]:
-        """The position after each of the `texts`, for which `main` has the main branch's logits."""
-        place = len(texts[0]) - self._prompt_lengths[0]
-        return [Position(self.sampler, place, text, row, main, row) for row, text in enumerate(texts)]
-
-    def _best(
-        self, verdict: Verdict, positions: Sequence[Position], scores: Tensor, count: int
-    ) -> Generator[Need, None, tuple[Choices, list[tuple[float, int, int]]]]:
-        """Each row's best tokens, and the best finite scores of all rows. Every row must have one.
-
-        A score comes with its row, and with its token's place among that row's alternatives.
-        """
-        best = scores.topk(min(count, scores.shape[1]))
-        choices = Choices(verdict, positions, best.indices)
-        choices.tensors["score"] = best.values
-        yield choices
-        by_row = choices.values["score"]
-        if not all(math.isfinite(row[0]) for row in by_row):
-            raise no_finite_score(self.spec.method)
-        found = [
-            (score, row, alternative)
-            for row, alternatives in enumerate(by_row)
-            for alternative, score in enumerate(alternatives)
-            if score > -math.inf
-        ]
-        return choices, sorted(found, key=lambda entry: -entry[0])[:count]

@@ -65,14 +65,12 @@ class TransformersRunner(Runner):
             return [Output(part) for part in parts]
         layers = {layer for feed in feeds for layer in feed.exits}
         early = {layer: self._exit_logits(feeds, ends, layer, states[layer][0]) for layer in layers}
+        choices = {feed.hidden_layers for feed in feeds if feed.hidden}
+        hidden = {chosen: _hidden_states(feeds, ends, chosen, states, logits.device) for chosen in choices}
         outputs = []
-        for feed, end, part in zip(feeds, ends, parts, strict=True):
+        for feed, part in zip(feeds, parts, strict=True):
             exits = tuple(next(early[layer]) for layer in feed.exits)
-            hidden = None
-            if feed.hidden:
-                by_layer = [states[layer][0, end - feed.hidden : end] for layer in feed.hidden_layers]
-                hidden = torch.cat([state.to(logits.device) for state in by_layer], dim=-1)
-            outputs.append(Output(part, exits, hidden))
+            outputs.append(Output(part, exits, next(hidden[feed.hidden_layers]) if feed.hidden else None))
         return outputs
 
     def _exit_logits(
@@ -88,6 +86,24 @@ class TransformersRunner(Runner):
         logits = self.module.get_output_embeddings()(torch.cat(rows))
         parts: Sequence[Tensor] = logits.split([len(some) for some in rows])
         return iter(parts)
+
+
+def _hidden_states(
+    feeds: Sequence[Feed],
+    ends: Sequence[int],
+    layers: tuple[int, ...],
+    states: Sequence[Tensor],
+    device: torch.device,
+) -> Iterator[Tensor]:
+    """The states of each feed that asks for these layers in turn, from one copy for each layer."""
+    wanted = [
+        slice(end - feed.hidden, end)
+        for feed, end in zip(feeds, ends, strict=True)
+        if feed.hidden and feed.hidden_layers == layers
+    ]
+    by_layer = [torch.cat([states[layer][0, rows] for rows in wanted]).to(device) for layer in layers]
+    parts: Sequence[Tensor] = torch.cat(by_layer, dim=-1).split([rows.stop - rows.start for rows in wanted])
+    return iter(parts)
 
 
 def usual_kernels(device: torch.device) -> AbstractContextManager[object]:

@@ -172,6 +172,8 @@ class PackedRunner(TransformersRunner):
 
     def run(self, feeds: Sequence[Feed]) -> list[Output]:
         """Run all the feeds in one pass, or in one for each group that cannot share a pass."""
+        for pool in self.pools:
+            pool.finish_copies()
         starts = [feed.cache.length if feed.borrowed_from is None else feed.borrowed_from for feed in feeds]
 
         def which_pass(index: int) -> tuple[int, bool]:

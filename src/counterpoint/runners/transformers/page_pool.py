@@ -71,6 +71,7 @@ class PagePool:
         self._taken = bytearray([1])  # for each index, whether a page is there
         self._pages: dict[int, Page] = {}
         self._written: set[int] = set()  # the indices that have had a page since the tensors were made
+        self._copies: dict[int, int] = {}  # the source's index, for each target that awaits its entries
 
     def extend(self, run: Sequence[Page], count: int, limit: float) -> list[Page] | None:
         """Return `count` new pages, or `None` if the device has no room.
@@ -94,8 +95,18 @@ class PagePool:
         return pages
 
     def copy(self, sources: Sequence[Page], targets: Sequence[Page]) -> None:
-        """Copy each source page's entries to its target."""
-        self._copy([page.index for page in sources], [page.index for page in targets])
+        """Have each source page's entries copied to its target, by `finish_copies` at the latest."""
+        for source, target in zip(sources, targets, strict=True):
+            # No copy may read what another writes. Then they can be made in any order, or again.
+            if source.index in self._copies or target.index in self._copies.values():
+                self.finish_copies()
+            self._copies[target.index] = source.index
+
+    def finish_copies(self) -> None:
+        """Make the copies that wait, all at once. A pass calls this before it reads or writes the pool."""
+        if self._copies:
+            self._copy(list(self._copies.values()), list(self._copies))
+            self._copies = {}
 
     def release(self, pages: Sequence[Page], limit: float) -> int:
         """Give up one share in each page, and return the bytes that this frees."""
@@ -166,6 +177,7 @@ class PagePool:
 
     @torch.inference_mode()
     def _reallocate(self, capacity: int) -> None:
+        self.finish_copies()
         self.version += 1
         runs = consecutive(sorted(self._pages))
         # A layer at a time, so that the old and the new pool are never both held whole.
@@ -190,6 +202,7 @@ class PagePool:
         return entries
 
     def _move(self, pages: Sequence[Page], places: Sequence[int]) -> None:
+        self.finish_copies()
         self._copy([page.index for page in pages], places)
         self._written.update(places)
         for page, place in zip(pages, places, strict=True):
