@@ -1,5 +1,7 @@
 """The paged cache's memory, and each way of reading it on each kind of layer."""
 
+import contextlib
+import itertools
 import random
 
 import pytest
@@ -206,6 +208,54 @@ def test_a_growing_pool_is_seldom_copied_on_a_cpu():
     assert pool.layers[0].nbytes <= limit * 1.25
 
 
+def test_a_pool_asks_for_less_if_the_system_refuses_its_room(monkeypatch):
+    pool, new_empty = cpu_pool(), torch.Tensor.new_empty
+
+    def limited(like, shape):
+        return new_empty(like, (2**60,) if shape[2] > 500 * 32 else shape)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", limited)
+    assert len(pool.extend([], 200, 4000 * pool.page_bytes)) == 200
+    assert pool.extend([], 400, 4000 * pool.page_bytes) is None
+
+
+def test_a_window_s_pool_does_not_grow_with_the_text(sliding):
+    budget = 1200 * runner_of(LLM(sliding, device="cpu")).bytes_per_token
+    llm, sizes = LLM(sliding, device="cpu", kv_memory=budget, max_step_tokens=200), []
+    with llm.stream(prompt=DOCUMENT * 4, max_tokens=1):
+        while llm.stats.running or llm.stats.waiting:
+            engine_of(llm).step()
+            sizes.append(pool_bytes(llm))
+    assert len(sizes) > 30
+    # The text is over six budgets long. The pool needs room to move the window's run past itself.
+    assert max(sizes) <= 3 * budget
+
+
+@pytest.mark.parametrize("shrink", range(3))
+def test_ctrl_c_while_the_pool_shrinks_loses_no_request_and_no_budget(kit, untuned, monkeypatch, shrink):
+    budget = 16 * 32 * runner_of(untuned).bytes_per_token
+    llm, calls = LLM(kit.folder, device="cpu", kv_memory=budget, prefix_memory=0), itertools.count()
+    requests = [Request(prompt=letter + DOCUMENT[:239], max_tokens=60, ignore_eos=True) for letter in "ab"]
+    expected, real = untuned.generate(requests), page_pool.PagePool._shrink
+
+    def interrupted(pool):
+        if next(calls) == shrink:
+            raise KeyboardInterrupt
+        real(pool)
+
+    monkeypatch.setattr(page_pool.PagePool, "_shrink", interrupted)
+    jobs = [llm._dispatcher.text_jobs(request, streamed=False)[0] for request in requests]
+    for job in jobs:
+        engine_of(llm).add(job)
+    for _ in range(200):
+        with contextlib.suppress(KeyboardInterrupt):
+            engine_of(llm).step()
+    assert next(calls) > shrink
+    assert all(job.output.done for job in jobs)
+    assert [job.output.outcome().token_ids for job in jobs] == [done.token_ids for done in expected]
+    assert runner_of(llm).budget.used == 0
+
+
 def test_a_pool_on_a_cpu_shrinks_for_written_pages_alone_and_keeps_its_runs():
     pool = cpu_pool()
     limit = 1000 * pool.page_bytes
@@ -215,9 +265,11 @@ def test_a_pool_on_a_cpu_shrinks_for_written_pages_alone_and_keeps_its_runs():
     with torch.inference_mode():
         entries = pool.layers[0][:, :, slots].normal_().clone()
 
-    pool.release(small, limit)
+    pool.release(small)
+    pool.shrink_if_idle(limit)
     assert pool.version == version
-    pool.release(large, limit)
+    pool.release(large)
+    pool.shrink_if_idle(limit)
     assert pool.version == version + 1
     assert [page.index for page in last] == places
     assert torch.equal(pool.layers[0][:, :, slots], entries)
@@ -233,7 +285,8 @@ def test_copies_that_wait_keep_every_page_s_entries_through_reuse_growth_and_shr
         action = chance.choices(["pass", "copy", "release"], [1, 4, 5])[0] if expected else "pass"
         if action == "release":
             page = chance.choice(list(expected))
-            pool.release([page], limit)
+            pool.release([page])
+            pool.shrink_if_idle(limit)
             del expected[page]
             continue
         (page,) = pool.extend([], 1, limit)
@@ -255,6 +308,7 @@ def test_a_prompt_in_pieces_on_each_kind_of_layer(family, monkeypatch):
     check_model(model, LLM(model, tiny.byte_tokenizer(), runner="packed"))
 
 
+@pytest.mark.slow
 def test_a_borrower_scores_a_long_text_in_pieces(kit):
     spec, text = "lgcd:adapter={adapter},cache=shared", DOCUMENT[: attention_in_place.PIECE_TOKENS + 30]
     expected = ref.score(references(kit)[spec], kit.tokenizer.encode(text)[1:])

@@ -31,6 +31,15 @@ loaded = psutil.Process().memory_info().rss
 ctypes.CDLL(None).malloc_trim(0)
 print((loaded - psutil.Process().memory_info().rss) / 2**20)
 """
+ONE_PAGE = """
+import psutil, torch
+from counterpoint.runners.transformers.page_pool import PageLayout, PagePool
+
+pool = PagePool({0: torch.zeros(2, 32, 64)}, None, PageLayout(32, in_runs=True))
+before = psutil.Process().memory_info().rss
+pool.extend([], 1, 2**33)
+print((psutil.Process().memory_info().rss - before) / 2**20)
+"""
 VARIABLES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 
 
@@ -48,3 +57,9 @@ def test_new_shapes_add_far_less_memory_than_under_onednns_own_limit():
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc has malloc_trim.")
 def test_a_load_leaves_no_freed_megabytes_resident():
     assert float(subprocess.check_output([sys.executable, "-c", LEFT_FREE])) < 10
+
+
+@pytest.mark.slow
+def test_a_pool_s_room_is_not_resident_even_with_huge_pages():
+    environment = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+    assert float(subprocess.check_output([sys.executable, "-c", ONE_PAGE], env=environment)) < 20

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import pytest
+import torch
 from cases import CONTEXT
 
 from counterpoint import Request
@@ -44,3 +45,18 @@ def test_a_ranking_that_fails_leaves_other_searches_alone(llm):
         failed, done = llm.generate(requests)
     assert failed.finish_reason == "error"
     assert done == llm.generate(requests[1])
+
+
+def test_a_text_s_history_holds_no_other_text_s_memory():
+    requests = [
+        ranking.RankRequest(
+            ContrastiveSearch(), [0.0], [torch.ones(1, 4)], [torch.rand(length, 4), torch.ones(1, 4)]
+        )
+        for length in (3, 9)
+    ]
+    expected = [torch.cat(request.history) for request in requests]
+    ranking.rank_all(requests)
+    for request, whole in zip(requests, expected, strict=True):
+        (history,) = request.history
+        assert torch.equal(history, whole)
+        assert history.untyped_storage().nbytes() == whole.nbytes

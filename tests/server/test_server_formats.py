@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import tiny
 from cases import recite
+from internals import engine_of
 from serving import in_process, say
 
 from counterpoint import LLM
@@ -71,7 +72,7 @@ FORMATS = {
         "<|channel|>final<|message|>",
         also_in_template="<|channel|>analysis<|message|>",
         prompt_end="<|start|>assistant",
-        about_a_tool="'// ' + tool.function.description",
+        about_a_tool="'// ' + tool.function.description + tool.function.name",
     ),
     "Gemma 4": Format(
         '<|channel> <channel|> <|tool_call> <tool_call|> <|"|>',
@@ -199,11 +200,16 @@ def test_the_library_separates_reasoning(name):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_calls_are_separated(name):
-    written = FORMATS[name]
+def test_tools_reach_the_prompt_and_calls_are_separated(name, monkeypatch):
+    written, llm = FORMATS[name], model_of(name)
     reasoning = "So." if written.thought else None
+    prompts, add = [], engine_of(llm).add
+    monkeypatch.setattr(engine_of(llm), "add", lambda job: (prompts.append(job.lanes[0].tokens[:]), add(job)))
     with asking(name) as ask:
         assert ask(written.thought + written.calls, tools=TOOLS) == (reasoning, None, [WEATHER, TIME])
+    (prompt,) = llm.tokenizer.batch_decode(prompts)
+    assert "weather" in prompt
+    assert "get-time" in prompt
 
 
 @pytest.mark.parametrize("name", WITH_JSON)

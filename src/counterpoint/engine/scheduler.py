@@ -116,9 +116,9 @@ class Scheduler:
             if self._reserve(job):
                 index += 1
             elif len(self.running) > 1:
-                youngest = self.running.pop()
-                youngest.release()
-                self.waiting.appendleft(youngest)
+                # Ctrl-C can land in a release, so the job is in a queue meanwhile.
+                self.running[-1].release()
+                self.waiting.appendleft(self.running.pop())
                 self.preemptions += 1
                 # Until a job ends, one that is let in would only be preempted again.
                 self._admission_paused = True
@@ -127,7 +127,8 @@ class Scheduler:
                 job.release()
                 job.reuses_prefix = False
             else:
-                self.running.pop().finish(_cannot_fit())
+                job.finish(_cannot_fit())
+                self.running.pop()
 
     def _admit(self) -> AnyJob | None:
         """Starts the oldest waiting job, if the batch and the KV budget have room for it."""

@@ -84,6 +84,8 @@ def _rank(group: Sequence[RankRequest]) -> Readout:
         states[upload(rows, states.device)].float(),
     )
     winners = Readout({"winner": scores.argmax(-1)})
-    for index, (request, history) in enumerate(zip(group, states.split(lengths.tolist()), strict=True)):
+    # Copies, made in one call. With a view, a preempted text would keep the whole group's states alive.
+    histories = torch._foreach_mul(states.split(lengths.tolist()), 1)
+    for index, (request, history) in enumerate(zip(group, histories, strict=True)):
         request.place, request.history = (winners, index), [history]
     return winners

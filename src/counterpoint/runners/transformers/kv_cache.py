@@ -91,7 +91,7 @@ class PageTable:
         replaced = self.pages[kept:]
         self.pool.copy(replaced, fresh[: len(replaced)])
         self.pages[kept:] = fresh
-        budget.used -= self.pool.release(replaced, budget.limit)
+        self._give_back(replaced, budget)
         return True
 
     def _plan(self, length: int, total: int) -> tuple[int, int]:
@@ -107,7 +107,13 @@ class PageTable:
     def _release(self, which: slice, budget: KVBudget) -> None:
         pages = self.pages[which]
         del self.pages[which]
-        budget.used -= self.pool.release(pages, budget.limit)
+        self._give_back(pages, budget)
+
+    def _give_back(self, pages: Sequence[Page], budget: KVBudget) -> None:
+        freed = self.pool.release(pages)
+        budget.used -= freed
+        if freed:  # last, because it takes long enough for Ctrl-C to land in it
+            self.pool.shrink_if_idle(budget.limit)
 
 
 class PagedCache(Cache):

@@ -1,11 +1,7 @@
 """Linear layers laid out for passes of a few rows."""
 
-import ctypes
 import math
-import mmap
 import os
-import platform
-import sys
 from collections.abc import Callable
 from functools import partial
 
@@ -14,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from counterpoint.runners.transformers.host_memory import discard
 from counterpoint.runners.transformers.latent import latent_layers
 
 TYPICAL_ROWS = 4
@@ -151,14 +148,5 @@ def give_up_weight(old: nn.Module, new: Linear) -> None:
     """
     weight = old.get_parameter("weight")
     del old.weight
-    if sys.platform == "linux" and type(new) is not Linear and weight.is_cpu and weight.is_contiguous():
-        start = -(-weight.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-        size = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-        if size > 0:
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
-
-
-def return_freed_memory() -> None:
-    """Has glibc give back the pages that laying out the weights left free, which it would otherwise keep."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    if type(new) is not Linear and weight.is_cpu and weight.is_contiguous():
+        discard(weight)

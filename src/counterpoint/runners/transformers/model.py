@@ -21,8 +21,9 @@ from counterpoint.models.matrices import fingerprint, matrix_digests, parameter_
 from counterpoint.models.served_adapter import Unadapted, adapter_layers, unwrap_peft
 from counterpoint.runners.model import RunnerModel
 from counterpoint.runners.transformers.adapter import Adapter
+from counterpoint.runners.transformers.host_memory import return_freed_memory
 from counterpoint.runners.transformers.int8 import Int8Linear, check_int8
-from counterpoint.runners.transformers.linear import Linear, best_layout, relayout, return_freed_memory
+from counterpoint.runners.transformers.linear import Linear, best_layout, relayout
 from counterpoint.runners.transformers.packed import FusedRunner, PackedRunner
 from counterpoint.runners.transformers.selection import choose_runner
 

@@ -1,14 +1,16 @@
 """The memory behind the KV cache: tensors of fixed-size pages, which grow and shrink with the load."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from counterpoint.runners.base import CacheBlock
+from counterpoint.runners.transformers.host_memory import unwritten
 from counterpoint.transfers import upload
 
 # The first page belongs to no text. Padding reads its first slot, which stays zero, and writes its second.
@@ -108,15 +110,13 @@ class PagePool:
             self._copy(list(self._copies.values()), list(self._copies))
             self._copies = {}
 
-    def release(self, pages: Sequence[Page], limit: float) -> int:
+    def release(self, pages: Sequence[Page]) -> int:
         """Give up one share in each page, and return the bytes that this frees."""
         freed = 0
         for page in pages:
             if page.release():
                 self._taken[page.index] = 0
                 freed += self._pages.pop(page.index).size
-        if freed:
-            self.shrink_if_idle(limit)
         return freed
 
     def shrink_if_idle(self, limit: float) -> None:
@@ -135,16 +135,17 @@ class PagePool:
 
     def _place_for_run(self, run: Sequence[Page], count: int, limit: float) -> int | None:
         """Where `run` and `count` more pages can lie side by side, without too many gaps in the pool."""
+        size = len(run) + count
+        furthest = max(len(self._taken), len(self._pages) + size + self._idle_allowance(limit))
         if run and _stands_at(run, run[0].index):
             after = run[-1].index + 1
-            if not any(self._taken[after : after + count]):
+            # A window's run moves along the pool, and from the far end it must start again.
+            if after + count <= furthest and not any(self._taken[after : after + count]):
                 return run[0].index
-        size = len(run) + count
         # Room for the neighbour before it, and for itself. All is free past the pool's end.
         gap = bytes(2 * ROOM_PAGES + size + size // 8)
         start = (self._taken + gap).find(gap)
         start += ROOM_PAGES if start > SCRATCH_PAGE + 1 else 0
-        furthest = max(len(self._taken), len(self._pages) + size + self._idle_allowance(limit))
         return start if start + size <= furthest else None
 
     def _lowest_free(self, count: int) -> list[int]:
@@ -155,10 +156,11 @@ class PagePool:
 
     def _grow(self, least: int, limit: float) -> bool:
         """Grows to `least` pages, with some to spare if the device has room for those too."""
-        roomy = least + self._idle_allowance(limit) // 2
-        if self.layout.in_runs:
-            roomy = max(roomy, int(min(GROWTH * least, limit / self.page_bytes)))
-        for capacity in (roomy, least):
+        capacities = [least + self._idle_allowance(limit) // 2, least]
+        ample = int(min(GROWTH * least, limit / self.page_bytes))
+        if self.layout.in_runs and ample > capacities[0]:
+            capacities.insert(0, ample)
+        for capacity in capacities:
             with suppress(torch.OutOfMemoryError):
                 self._reallocate(capacity)
                 self._taken += bytes(capacity - len(self._taken))
@@ -193,7 +195,7 @@ class PagePool:
         kinds, heads, size = sample.shape
         slots = pages * self.layout.tokens
         # A fused kernel loads whole tiles, so it must not meet stray NaN. On a CPU, unwritten memory is free.
-        make = sample.new_empty if sample.is_cpu else sample.new_zeros
+        make: Callable[..., Tensor] = partial(unwritten, sample) if sample.is_cpu else sample.new_zeros
         if self.layout.by_token:
             entries = make(kinds, slots, heads, size).transpose(1, 2)
         else:
