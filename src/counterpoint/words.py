@@ -89,6 +89,11 @@ def find_words(text: str, start: int = 0, end: int | None = None) -> list[Word]:
     return words
 
 
+def folded(text: str) -> str:
+    """Return the text in lower case, with straight apostrophes and single spaces, for matching phrases."""
+    return " ".join(text.casefold().replace("\u2019", "'").split())
+
+
 def _time(found: regex.Match) -> str:
     hour = int(found["hour"])
     if found["half"]:

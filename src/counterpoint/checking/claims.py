@@ -3,12 +3,12 @@
 A sentence that is passed over here counts as supported, so each rule is narrow, and a doubt makes it a claim.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 import regex
 
 from counterpoint.checking.declining import declines
-from counterpoint.words import Word, find_words
+from counterpoint.words import Word, find_words, folded
 
 _COURTESIES = (
     r"(hello|hi|hey|greetings|welcome|good (morning|afternoon|evening|day)|(good)?bye)( there| everyone)?",
@@ -83,34 +83,34 @@ def is_claim(sentence: str, known_stems: Container[str]) -> bool:
 
     `known_stems` are those of the documents and the question.
     """
-    text = _plain(sentence)
+    text = folded(sentence)
     words = claim_words(regex.sub(r"\d+ words", "words", sentence), 0, len(sentence))
     if not any(word.form not in ("ref", "source") for word in words) or is_courtesy(sentence):
         return False
-    specifics = [word for word in words[1:] if word.is_number or (word.is_capitalised and word.has_content)]
-    adds_specifics = any(word.stem not in known_stems for word in specifics)
+    facts = [word for word in words[1:] if word.is_number or (word.is_capitalised and word.has_content)]
     if _LEAD_IN.fullmatch(text) or _ASKS_THE_USER.fullmatch(text):
-        return adds_specifics
+        return any(word.stem not in known_stems for word in facts)
+    return not _is_only_a_refusal(sentence, facts)
 
+
+def _is_only_a_refusal(sentence: str, facts: Sequence[Word]) -> bool:
+    """Whether the sentence declines to answer, and adds nothing. `facts` are its names and numbers."""
+    text = folded(sentence)
     apology = _APOLOGY.match(text)
     text = text[apology.end() :] if apology else text
     is_short = len(text) <= _SHORT_REFUSAL_CHARACTERS
     is_about_the_answer = is_short or _SPEAKER_OR_SOURCE.search(_ATTRIBUTION.sub("", text))
-    last_break = _BREAK.search(sentence, 0, specifics[-1].start) if specifics else None
-    adds_a_number = "," in text and any(word.is_number for word in specifics)
+    last_break = _BREAK.search(sentence, 0, facts[-1].start) if facts else None
+    adds_a_number = "," in text and any(word.is_number for word in facts)
     goes_on = _TURN.search(text) or adds_a_number or (last_break and declines(sentence[: last_break.start()]))
-    return not (declines(text) and is_about_the_answer) or bool(goes_on)
+    return declines(text) and bool(is_about_the_answer) and not goes_on
 
 
 def is_courtesy(sentence: str) -> bool:
     """Whether a sentence is only greetings, thanks or the like."""
-    return _COURTESY.fullmatch(_plain(sentence)) is not None
+    return _COURTESY.fullmatch(folded(sentence)) is not None
 
 
 def is_bare_assent(answer: str) -> bool:
     """Whether an answer is only a word such as "Certainly", which elsewhere is a courtesy."""
-    return _ASSENT.fullmatch(_plain(answer)) is not None
-
-
-def _plain(text: str) -> str:
-    return " ".join(text.casefold().replace("\u2019", "'").split())
+    return _ASSENT.fullmatch(folded(answer)) is not None

@@ -4,6 +4,8 @@ import unicodedata
 
 import regex
 
+from counterpoint.words import folded
+
 _SAYING = "mention|specif|stat|sa[yi]|provid|giv|contain|includ|indicat|address|discuss|offer|tell|answer"
 _SOURCE = "text|context|document|passage|reference|source|article|information|excerpt|paragraph"
 _PHRASES = {
@@ -51,6 +53,6 @@ _DECLINING = regex.compile("|".join(phrase for phrases in _PHRASES.values() for 
 
 def declines(answer: str) -> bool:
     """Whether the answer is empty, as SQuAD 2.0 has it, or says that it cannot be given."""
-    text = " ".join(unicodedata.normalize("NFKC", answer).casefold().replace("\u2019", "'").split())
+    text = folded(unicodedata.normalize("NFKC", answer))
     text = text.replace("can't", "cannot").replace("n't", " not").replace("i'm", "i am")
     return not text or bool(_DECLINING.search(text))

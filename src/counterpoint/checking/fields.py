@@ -63,7 +63,7 @@ class FieldIndex:
         confirmed: set[Word] = set()
         denials: set[Word] = set()
         disagrees = False
-        for clause in _clauses(claim):
+        for clause in _reaches_of_a_denial(claim):
             for field, places in self._named_in(clause):
                 denial = _denial_of(clause, places[-1])
                 claimed = denial is None
@@ -104,7 +104,8 @@ def _read_fields(documents: Iterable[str]) -> list[Field]:
     return [Field(words, frozenset(found)) for words, found in merged.items()]
 
 
-def _clauses(claim: Sequence[Word]) -> Iterator[Sequence[Word]]:
+def _reaches_of_a_denial(claim: Sequence[Word]) -> Iterator[Sequence[Word]]:
+    """The claim's clauses. A list stays whole, since the "no" of "no pool and spa" covers both."""
     starts = [0]
     for place, (word, following) in enumerate(pairwise(claim)):
         if word.form in _TURNS or (word.form == "and" and following.form in _NEW_PREDICATES):
