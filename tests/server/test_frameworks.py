@@ -23,23 +23,30 @@ def wire(server, library):
         for layout in STOCK_LAYOUTS
     }
 
+    def write(method, **request):
+        return library.generate(**request, method=method, max_tokens=40).text.strip()
+
     def check(answer, source):
         (body,) = sent
         assert server.metric("requests_total", context=source, **labels) == before[source] + 1
-        prompt = body.get("prompt") or library.tokenizer.apply_chat_template(
-            body["messages"], tokenize=False, add_generation_prompt=True
-        ).removeprefix("<s>")
-        (prompt,) = [prompt] if isinstance(prompt, str) else prompt
-        wanted, plain = (
-            library.generate(
-                prompt=prompt,
-                contrast_prompt=prompt.replace(CONTEXT, "" if "messages" in body else "N/A"),
-                max_tokens=40,
-                method=method,
-            )
-            for method in ("auto:facts=" + str("messages" in body).lower(), "plain")
-        )
-        assert answer.strip() == wanted.text.strip() != plain.text.strip()
+        if "messages" in body:
+            prompt = library.tokenizer.apply_chat_template(
+                body["messages"], tokenize=False, add_generation_prompt=True
+            ).removeprefix("<s>")
+            request = {"messages": body["messages"]}
+        else:
+            (prompt,) = [body["prompt"]] if isinstance(body["prompt"], str) else body["prompt"]
+            request = {"prompt": prompt, "contrast_prompt": prompt.replace(CONTEXT, "N/A")}
+        assert answer.strip() == write("auto", **request) != write("plain", **request)
+
+        # AdaCAD depends on its two prompts alone, so it shows that just the context was taken out.
+        route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        (choice,) = server.http.post(route, json=body | {"method": "adacad", "stream": False}).json()[
+            "choices"
+        ]
+        replayed = choice["message"]["content"] if "messages" in body else choice["text"]
+        wanted = write("adacad", prompt=prompt, contrast_prompt=prompt.replace(CONTEXT, ""))
+        assert replayed.strip() == wanted != write("plain", **request)
 
     with client:
         yield {"api_key": "none", "max_tokens": 40, "temperature": 0, "http_client": client}, check
