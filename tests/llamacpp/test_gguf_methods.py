@@ -124,12 +124,17 @@ def test_a_probe_reads_the_last_layer_and_is_tied_to_its_file(files, gguf_llm, t
 def test_drafts_and_reused_prefixes_save_work_and_change_no_token(files):
     fast, slow = LLM(files["llama"]), LLM(files["llama"], speculation=False, prefix_memory=0)
     requests = [Request(f"Question {number}?", context=CONTEXT * 8) for number in range(4)]
-    ask = {"max_tokens": 60, "ignore_eos": True}
+    # Drafts are accepted only where the text repeats, as this random model's does under AdaCAD.
+    ask = {"method": "adacad", "max_tokens": 60, "ignore_eos": True}
     for request in requests:
         assert fast.generate(request, **ask).token_ids == slow.generate(request, **ask).token_ids
     assert fast.stats.drafts_accepted > 0
     assert fast.stats.passes < slow.stats.passes
     assert fast.stats.tokens_fed < slow.stats.tokens_fed * 0.7
+
+    ask["method"] = "auto"
+    for request in requests:
+        assert fast.generate(request, **ask).token_ids == slow.generate(request, **ask).token_ids
 
 
 @pytest.mark.parametrize("family", ["llama", "sliding", "hybrid"])
