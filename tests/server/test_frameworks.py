@@ -37,16 +37,16 @@ def wire(server, library):
         else:
             (prompt,) = [body["prompt"]] if isinstance(body["prompt"], str) else body["prompt"]
             request = {"prompt": prompt, "contrast_prompt": prompt.replace(CONTEXT, "N/A")}
-        assert answer.strip() == write("auto", **request) != write("plain", **request)
+        plain = write("plain", **request)
+        assert answer.strip() == write("auto", **request) != plain
 
         # AdaCAD depends on its two prompts alone, so it shows that just the context was taken out.
         route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-        (choice,) = server.http.post(route, json=body | {"method": "adacad", "stream": False}).json()[
-            "choices"
-        ]
+        response = server.http.post(route, json=body | {"method": "adacad", "stream": False})
+        (choice,) = response.json()["choices"]
         replayed = choice["message"]["content"] if "messages" in body else choice["text"]
         wanted = write("adacad", prompt=prompt, contrast_prompt=prompt.replace(CONTEXT, ""))
-        assert replayed.strip() == wanted != write("plain", **request)
+        assert replayed.strip() == wanted != plain
 
     with client:
         yield {"api_key": "none", "max_tokens": 40, "temperature": 0, "http_client": client}, check
